@@ -8,7 +8,7 @@ use opencl3::{
     device::{CL_DEVICE_TYPE_ALL, Device as BareDevice, get_all_devices},
     memory::{Buffer, CL_MEM_READ_WRITE},
 };
-use streambox::{AsyncAllocator, Backend, Device, Error};
+use streambox::{AsyncAllocator, Backend, Device, DeviceType, Error};
 
 use crate::{
     OURS,
@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub fn opencl(best: &Device) -> Result {
-    let device = match Device::opencl(0) {
+    let device = match Device::find_opencl(None, DeviceType::Gpu) {
         Err(error @ Error::NoDevice { .. }) => {
             eprintln!("  skipped OpenCL: {error}");
             return Ok(());

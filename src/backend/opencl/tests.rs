@@ -1,4 +1,4 @@
-//! The back end's own contract, on the first OpenCL device.
+//! The back end's own contract, on the first OpenCL GPU, or else a CPU.
 #![allow(clippy::undocumented_unsafe_blocks, reason = "every range is within a fixture")]
 
 use std::{mem::MaybeUninit, sync::mpsc, time::Duration};
@@ -24,7 +24,7 @@ struct Fixture {
 impl Fixture {
     fn new(bytes: usize) -> Option<Self> {
         let required = std::env::var("STREAMBOX_REQUIRE").is_ok_and(|it| it.contains("opencl"));
-        let driver = match open(0) {
+        let driver = match find(None, DeviceType::Gpu).and_then(open) {
             Ok(driver) => driver,
             Err(error) if required => panic!("{error}"),
             Err(error) => {

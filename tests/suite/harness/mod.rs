@@ -16,7 +16,7 @@ use std::{
     process::ExitCode,
     sync::{PoisonError, RwLock, mpsc},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use libtest_mimic::{Arguments, Completion, Trial};
@@ -113,7 +113,13 @@ impl Test {
         let _alone = alone.then(|| device.write().unwrap_or_else(PoisonError::into_inner));
         let _shared = (!alone).then(|| device.read().unwrap_or_else(PoisonError::into_inner));
 
-        if self.case.child { child::run(self) } else { watched(self.name(), || self.run_here()) }
+        let start = Instant::now();
+        let outcome =
+            if self.case.child { child::run(self) } else { watched(self.name(), || self.run_here()) };
+        if start.elapsed() > time_limit() / 10 {
+            eprintln!("\nslow: {} took {:.1?}", self.name(), start.elapsed());
+        }
+        outcome
     }
 
     fn into_trial(self) -> Trial {
@@ -209,6 +215,9 @@ fn absent_backends(wanted: impl Fn(Backend) -> bool) -> Result<Vec<Backend>, Str
     let mut absent = Vec::new();
     for backend in BACKENDS.iter().filter(|&b| wanted(*b) || required.contains(&b)) {
         match watched(format!("opening {backend}"), || fixture::open(*backend, 0)) {
+            Ok(device) if required.contains(&backend) => {
+                eprintln!("{device} is {}", device.info().map_err(|e| e.to_string())?.name);
+            }
             Ok(_) => {}
             Err(error) if required.contains(&backend) => {
                 return Err(format!("STREAMBOX_REQUIRE asks for {backend}, but: {error}"));
