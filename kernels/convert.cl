@@ -8,16 +8,17 @@
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 
-// `widen` gives the source's exact value, in a type that the device computes with.
+// `load` gives a source's exact value, in a type that the device computes with.
 #if defined(FROM_F16)
 typedef float Value;
-Value widen(ushort bits) { return vload_half(0, (const half*)&bits); }
+// Loading and storing `half` needs no extension.
+Value load(global const ushort* at) { return vload_half(0, (global const half*)at); }
 #elif defined(FROM_BF16)
 typedef float Value;
-Value widen(ushort bits) { return as_float((uint)bits << 16); }
+Value load(global const ushort* at) { return as_float((uint)*at << 16); }
 #else
 typedef FROM Value;
-Value widen(FROM value) { return value; }
+Value load(global const FROM* at) { return *at; }
 #endif
 
 // `to_odd` truncates to a float and sets its last bit if anything was lost, so that rounding the
@@ -40,13 +41,11 @@ float to_odd(Value value) {
 float to_odd(Value value) { return value; }
 #endif
 
-TO narrow(Value value) {
 #if defined(TO_F16)
-  // Loading and storing `half` needs no extension.
-  ushort bits;
-  vstore_half_rte(to_odd(value), 0, (half*)&bits);
-  return bits;
-#elif defined(TO_BF16)
+void store(global ushort* at, Value value) { vstore_half_rte(to_odd(value), 0, (global half*)at); }
+#else
+TO narrow(Value value) {
+#if defined(TO_BF16)
   uint bits = as_uint(to_odd(value));
   if ((bits & 0x7fffffff) > 0x7f800000) return (ushort)(bits >> 16 | 0x40);
   return (ushort)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
@@ -65,14 +64,17 @@ TO narrow(Value value) {
 #endif
 }
 
+void store(global TO* at, Value value) { *at = narrow(value); }
+#endif
+
 // A work-item takes BATCH numbers, a work-group apart, and has all their loads in flight at once.
 kernel void convert(ulong first, global TO* dst, ulong dst_offset, global const FROM* src,
                     ulong src_offset, ulong len) {
   ulong stride = get_local_size(0);
   ulong start = (ITEM(first) - get_local_id(0)) * BATCH + get_local_id(0);
-  FROM values[BATCH];
+  Value values[BATCH];
   for (int k = 0; k < BATCH; k++)
-    if (start + k * stride < len) values[k] = src[src_offset + start + k * stride];
+    if (start + k * stride < len) values[k] = load(src + src_offset + start + k * stride);
   for (int k = 0; k < BATCH; k++)
-    if (start + k * stride < len) dst[dst_offset + start + k * stride] = narrow(widen(values[k]));
+    if (start + k * stride < len) store(dst + dst_offset + start + k * stride, values[k]);
 }

@@ -1,7 +1,6 @@
 //! An open device: its context, its one command queue, and the calls that every other file makes.
 
 use std::{
-    ffi::c_void,
     ptr::{null, null_mut},
     sync::{Mutex, atomic::AtomicUsize},
 };
@@ -13,7 +12,7 @@ use opencl3::{
         CL_INVALID_BUFFER_SIZE, CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY,
         CL_OUT_OF_RESOURCES, ClError,
     },
-    memory::{CL_MEM_READ_WRITE, CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED, create_buffer},
+    memory::{CL_MEM_READ_WRITE, create_buffer},
     types::{cl_command_queue, cl_event, cl_mem_flags},
 };
 
@@ -25,6 +24,7 @@ use super::{
     program::Programs,
 };
 use crate::{
+    backend::Addr,
     error::{Error, Result},
     identity::{Backend, DeviceId},
 };
@@ -131,15 +131,35 @@ impl Context {
         Ok(())
     }
 
-    /// Runs an operation of several commands. If a later one fails, waits for the earlier ones,
-    /// which may be using the caller's host memory.
-    pub(super) fn all_or_wait(&self, commands: impl FnOnce() -> Result<()>) -> Result<()> {
-        commands().inspect_err(|_| drop(self.finish()))
+    /// A buffer of device memory. Dropping it frees the memory once queued work is done with it.
+    ///
+    /// Drivers put off allocating until a command needs the memory, so this writes one byte, and a
+    /// lack of memory shows now. Migrating the buffer would do too, but crashes NVIDIA's driver.
+    pub(super) fn new_buffer(&self, bytes: usize) -> Result<Memory> {
+        let buffer = self.create_buffer(CL_MEM_READ_WRITE, bytes)?;
+        self.touch(&buffer).map_err(|error| self.blame_size(error, bytes))?;
+        Ok(buffer)
     }
 
-    /// A buffer of device memory. Dropping it frees the memory once queued work is done with it.
-    pub(super) fn new_buffer(&self, bytes: usize) -> Result<Memory> {
-        self.commit(self.create_buffer(CL_MEM_READ_WRITE, bytes)?, bytes)
+    /// The least command that does something: it zeroes the first byte of one of our buffers.
+    pub(super) fn touch(&self, buffer: &Memory) -> Result<Event> {
+        // SAFETY: no buffer is empty, and the driver copies the pattern.
+        self.enqueue("clEnqueueFillBuffer", |queue| unsafe {
+            cl::enqueue_fill_buffer(queue, buffer.raw(), [0u8].as_ptr().cast(), 1, 0, 1, 0, null())
+        })
+    }
+
+    /// Runs `commands` with a buffer that lasts until they have ended.
+    pub(super) fn with_temporary<T>(
+        &self,
+        bytes: usize,
+        commands: impl FnOnce(Addr) -> Result<T>,
+    ) -> Result<T> {
+        let buffer = self.new_buffer(bytes)?;
+        // Without the flush, the driver could hold the commands back and so pile up their buffers.
+        let result = commands(buffer.addr()).and_then(|value| self.flush().map(|()| value));
+        // If a later command fails, the earlier ones may be using the caller's host memory.
+        result.inspect_err(|_| drop(self.finish()))
     }
 
     pub(super) fn create_buffer(&self, flags: cl_mem_flags, bytes: usize) -> Result<Memory> {
@@ -148,19 +168,6 @@ impl Context {
             create_buffer(self.handle.raw(), flags, bytes, null_mut()).map(|it| Memory::own(it))
         })
         .map_err(|error| self.blame_size(error, bytes))
-    }
-
-    /// Drivers put off allocating until a command needs the memory. This is such a command, so that
-    /// a lack of memory shows now.
-    pub(super) fn commit(&self, memory: Memory, bytes: usize) -> Result<Memory> {
-        let objects: [*mut c_void; 1] = [memory.raw()];
-        let flags = CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED;
-        // SAFETY: the list holds one live object, whose contents nobody needs.
-        self.enqueue("clEnqueueMigrateMemObjects", |queue| unsafe {
-            cl::enqueue_migrate_mem_object(queue, 1, objects.as_ptr(), flags, 0, null())
-        })
-        .map_err(|error| self.blame_size(error, bytes))?;
-        Ok(memory)
     }
 
     /// Turns the codes that drivers give for an allocation that is too large into one error.

@@ -47,6 +47,8 @@ pub(super) struct Found {
     version: Option<(u32, u32)>,
     available: bool,
     has_compiler: bool,
+    has_longs: bool,
+    little_endian: bool,
 }
 
 impl Found {
@@ -64,6 +66,9 @@ impl Found {
             version: device.version().ok().and_then(|text| parse_version(&text)),
             available: device.available().unwrap_or(false),
             has_compiler: device.compiler_available().unwrap_or(false),
+            has_longs: device.profile().is_ok_and(|profile| profile != "EMBEDDED_PROFILE")
+                || device.extensions().is_ok_and(|all| all.contains("cles_khr_int64")),
+            little_endian: device.endian_little().unwrap_or(true),
         }
     }
 
@@ -76,6 +81,8 @@ impl Found {
             }
             _ if !self.available => Some("it is not available".into()),
             _ if !self.has_compiler => Some("it has no compiler".into()),
+            _ if !self.has_longs => Some("it has no 64-bit integers".into()),
+            _ if !self.little_endian => Some("it is big-endian".into()),
             _ => None,
         }
     }
@@ -239,6 +246,8 @@ mod tests {
                 version: parse_version(version),
                 available: true,
                 has_compiler: true,
+                has_longs: true,
+                little_endian: true,
             });
         }
         survey

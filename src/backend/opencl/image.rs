@@ -158,9 +158,13 @@ impl Images {
                 )
                 .map(|image| Memory::own(image))
             });
-            context.commit(image.map_err(|error| context.blame_size(error, bytes))?, bytes)
+            image.map_err(|error| context.blame_size(error, bytes))
         })?;
-        Ok(Surface { context, memory, extent, channel })
+        let surface = Surface { context, memory, extent, channel };
+        // As with a buffer, a lack of memory shows only when a command needs it.
+        let pixel = Extent { width: 1, height: 1 };
+        surface.clear(pixel).map_err(|error| context.blame_size(error, bytes))?;
+        Ok(surface)
     }
 }
 
@@ -186,13 +190,15 @@ impl Surface {
     }
 
     pub(crate) fn clear(&self, part: Extent) -> Result<()> {
-        let (image, region, zero) = (self.memory.raw(), part.region(), [0u32; 4]);
-        // SAFETY: a colour is four 32-bit values for every channel type, and the driver copies it.
+        // A static, since no driver need have read it by the time that the call returns.
+        static ZERO: [u32; 4] = [0; 4];
+        let (image, region) = (self.memory.raw(), part.region());
+        // SAFETY: a colour is four 32-bit values for every channel type.
         let fill = |queue| unsafe {
             cl::enqueue_fill_image(
                 queue,
                 image,
-                zero.as_ptr().cast(),
+                ZERO.as_ptr().cast(),
                 ORIGIN,
                 region.as_ptr(),
                 0,
@@ -280,9 +286,22 @@ impl Surface {
         unsafe { self.download(part, Addr::flat(dst.as_mut_ptr()), CL_BLOCKING) }.map(drop)
     }
 
+    /// Whether an image's commands may be given `host`: they ask for a whole pixel's alignment.
+    fn is_aligned(&self, host: Addr) -> bool {
+        host.offset.is_multiple_of(4 * self.channel.size())
+    }
+
     /// # Safety
     /// As [`copy_from`](Self::copy_from), for a flat address.
     unsafe fn upload(&self, part: Extent, src: Addr, wait: cl_bool) -> Result<Event> {
+        if !self.is_aligned(src) {
+            let bytes = part.bytes(self.channel);
+            // SAFETY: the caller vouches for `src`, and the temporary is as long.
+            return self.context.with_temporary(bytes, |temporary| unsafe {
+                let read = self.context.upload(temporary, src, bytes, wait)?;
+                self.copy_from(part, temporary).map(|()| read)
+            });
+        }
         let (image, region, host) = (self.memory.raw(), part.region(), src.as_ptr());
         // SAFETY: the caller vouches for `src`.
         self.context.enqueue("clEnqueueWriteImage", |queue| unsafe {
@@ -304,6 +323,14 @@ impl Surface {
     /// # Safety
     /// As [`copy_to`](Self::copy_to), for a flat address.
     unsafe fn download(&self, part: Extent, dst: Addr, wait: cl_bool) -> Result<Event> {
+        if !self.is_aligned(dst) {
+            let bytes = part.bytes(self.channel);
+            // SAFETY: the caller vouches for `dst`, and the temporary is as long.
+            return self.context.with_temporary(bytes, |temporary| unsafe {
+                self.copy_to(part, temporary)?;
+                self.context.download(dst, temporary, bytes, wait)
+            });
+        }
         let (image, region, host) = (self.memory.raw(), part.region(), dst.as_ptr());
         // SAFETY: the caller vouches for `dst`.
         self.context.enqueue("clEnqueueReadImage", |queue| unsafe {

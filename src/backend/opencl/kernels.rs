@@ -35,7 +35,7 @@ impl Variant {
             Self::Fill => (c"fill", include_str!("../../../kernels/fill.cl"), String::new()),
             Self::Convert { to, from } => {
                 let options =
-                    format!("-DBATCH={BATCH} {} {}", define("TO", to), define("FROM", from));
+                    format!("-D BATCH={BATCH} {} {}", define("TO", to), define("FROM", from));
                 (c"convert", include_str!("../../../kernels/convert.cl"), options)
             }
             Self::CopyRows { unit } => {
@@ -45,7 +45,7 @@ impl Variant {
                     _ => "uchar",
                 };
                 let source = include_str!("../../../kernels/copy_rows.cl");
-                (c"copy_rows", source, format!("-DUNIT={unit}"))
+                (c"copy_rows", source, format!("-D UNIT={unit}"))
             }
         }
     }
@@ -53,9 +53,9 @@ impl Variant {
 
 /// Describes one side of a conversion to `convert.cl`.
 fn define(side: &str, scalar: Scalar) -> String {
-    let float = |name, kind| format!("-D{side}={name} -D{side}_{kind}");
+    let float = |name, kind| format!("-D {side}={name} -D {side}_{kind}");
     let integer = |name, min, max| {
-        format!("-D{side}={name} -D{side}_INTEGER -D{side}_MIN={min} -D{side}_MAX={max}")
+        format!("-D {side}={name} -D {side}_INTEGER -D {side}_MIN={min} -D {side}_MAX={max}")
     };
     match scalar {
         Scalar::U8 => integer("uchar", "0", "UCHAR_MAX"),

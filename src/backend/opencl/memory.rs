@@ -63,6 +63,8 @@ impl Heap for Buffers {
         // SAFETY: the caller gives back the reference that `allocate` handed out.
         self.0.call("clReleaseMemObject", || unsafe { release_mem_object(raw(addr.buffer)) })?;
         self.0.refund(bytes);
+        // The memory is free once its commands have run, and they need not start before a flush.
+        self.0.flush().unwrap_or_else(|error| log::warn!("{error}"));
         Ok(())
     }
 

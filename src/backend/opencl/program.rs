@@ -176,6 +176,9 @@ impl Context {
         let kernel = unsafe { Kernel::own(kernel) };
         let query = || get_kernel_work_group_info(kernel.raw(), device, CL_KERNEL_WORK_GROUP_SIZE);
         let largest = self.call("clGetKernelWorkGroupInfo", query)?.to_size();
+        let widest =
+            self.found.device.max_work_item_sizes().ok().and_then(|it| it.first().copied());
+        let largest = largest.min(widest.unwrap_or(largest));
         Ok(Built {
             kernel,
             group: 1 << largest.clamp(1, GROUP).ilog2(),

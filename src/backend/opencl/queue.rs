@@ -37,22 +37,18 @@ impl Context {
 
     /// # Safety
     /// `dst` is flat, `src` is in a buffer, and both ranges are valid until the command has run.
-    unsafe fn download(&self, dst: Addr, src: Addr, bytes: usize, wait: cl_bool) -> Result<Event> {
+    pub(super) unsafe fn download(
+        &self,
+        dst: Addr,
+        src: Addr,
+        bytes: usize,
+        wait: cl_bool,
+    ) -> Result<Event> {
         let (buffer, host) = (raw(src.buffer), dst.as_ptr());
         // SAFETY: the caller vouches for both ranges.
         self.enqueue("clEnqueueReadBuffer", |queue| unsafe {
             cl::enqueue_read_buffer(queue, buffer, wait, src.offset, bytes, host, 0, null())
         })
-    }
-
-    /// Runs `commands` with a buffer that lasts until they have ended.
-    fn with_temporary(
-        &self,
-        bytes: usize,
-        commands: impl FnOnce(Addr) -> Result<()>,
-    ) -> Result<()> {
-        let buffer = self.new_buffer(bytes)?;
-        self.all_or_wait(|| commands(buffer.addr()))
     }
 }
 

@@ -50,12 +50,8 @@ impl Marker {
     pub(super) fn record(&self) -> Result<()> {
         let context = self.context;
         let event = if self.timed {
-            // Not every driver times a marker, so this is the least command that does something.
-            let target = get_or_create(context, &mut lock(&context.timer_target), 4)?.raw();
-            // SAFETY: the buffer, which is never released, and the pattern both have four bytes.
-            context.enqueue("clEnqueueFillBuffer", |queue| unsafe {
-                cl::enqueue_fill_buffer(queue, target, [0u32].as_ptr().cast(), 4, 0, 4, 0, null())
-            })?
+            // Not every driver times a marker.
+            context.touch(get_or_create(context, &mut lock(&context.timer_target), 1)?)?
         } else {
             // SAFETY: the wait list is empty.
             context.enqueue("clEnqueueMarkerWithWaitList", |queue| unsafe {
@@ -81,12 +77,18 @@ impl Marker {
 }
 
 impl Context {
+    fn wait_for(&self, event: &Event) -> Result<()> {
+        self.call("clWaitForEvents", || wait_for_events(&[event.raw()]))
+    }
+
     /// Whether a command has ended, or its error if it failed.
     pub(super) fn has_ended(&self, event: &Event) -> Result<bool> {
         let query = || get_event_info(event.raw(), CL_EVENT_COMMAND_EXECUTION_STATUS);
         match self.call("clGetEventInfo", query)?.to_int() {
             code if code < 0 => Err(driver_error(self.id, "a queued command", code)),
-            status => Ok(status == CL_COMPLETE),
+            // Only a wait, which now returns at once, makes the command's writes visible.
+            CL_COMPLETE => self.wait_for(event).map(|()| true),
+            _ => Ok(false),
         }
     }
 }
@@ -97,8 +99,7 @@ impl Signal for Marker {
     }
 
     fn synchronize(&self) -> Result<()> {
-        let Some(event) = self.event() else { return Ok(()) };
-        self.context.call("clWaitForEvents", || wait_for_events(&[event.raw()]))
+        self.event().map_or(Ok(()), |event| self.context.wait_for(&event))
     }
 
     fn notify(&self, job: Job) -> Result<()> {

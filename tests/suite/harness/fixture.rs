@@ -6,7 +6,7 @@ use std::{
 };
 
 use streambox::{
-    AsyncAllocator, Backend, Device, DeviceType, Pool, PoolBuilder, Result, Simulator, Strategy, Stream,
+    AsyncAllocator, Backend, Device, Pool, PoolBuilder, Result, Simulator, Strategy, Stream,
 };
 
 use super::{Outcome, libcuda};
@@ -27,7 +27,10 @@ pub(super) fn open(backend: Backend, seed: u64) -> Result<Device> {
         Backend::Host => Device::host(),
         Backend::Simulated => Device::simulated(seed),
         Backend::Cuda => Device::cuda(0),
-        Backend::OpenCl => Device::find_opencl(None, DeviceType::Gpu),
+        #[cfg(feature = "opencl")]
+        Backend::OpenCl => Device::find_opencl(None, streambox::DeviceType::Gpu),
+        #[cfg(not(feature = "opencl"))]
+        Backend::OpenCl => Device::opencl(0),
         _ => unreachable!("the suite does not know {backend}"),
     }
 }

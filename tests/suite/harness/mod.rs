@@ -114,8 +114,11 @@ impl Test {
         let _shared = (!alone).then(|| device.read().unwrap_or_else(PoisonError::into_inner));
 
         let start = Instant::now();
-        let outcome =
-            if self.case.child { child::run(self) } else { watched(self.name(), || self.run_here()) };
+        let outcome = if self.case.child {
+            child::run(self)
+        } else {
+            watched(self.name(), || self.run_here())
+        };
         if start.elapsed() > time_limit() / 10 {
             eprintln!("\nslow: {} took {:.1?}", self.name(), start.elapsed());
         }
