@@ -35,6 +35,12 @@ impl Context {
         self.entered(calls).map_err(|failure| self.error(failure))
     }
 
+    /// Runs several steps with this context current, so that none of them has to switch to it.
+    #[inline]
+    pub(super) fn within<T>(&self, steps: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.enqueue(|_| Ok(steps()))?
+    }
+
     /// Makes any other calls, with this context current.
     ///
     /// By default, allocating, querying or waiting on any thread ruins a graph capture that is under

@@ -15,8 +15,8 @@ use crate::{
     error::{Error, Result},
 };
 
-/// Up to here, copying a source to the stack costs less than asking whether it is pinned.
-const TINY: usize = 2048;
+/// Up to here, one more copy on the host costs less than asking whether the memory is pinned.
+const TINY: usize = 8 << 10;
 /// Up to here, the driver takes a pageable source without waiting for the stream.
 const SMALL: usize = 1 << 20;
 
@@ -110,9 +110,18 @@ pub(super) unsafe fn write(stream: &Stream, dst: Addr, src: &RawBytes) -> Result
 /// As for [`Queue::read`].
 pub(super) unsafe fn read(stream: &Stream, dst: &mut RawBytes, src: Addr) -> Result<()> {
     refuse_capture(stream)?;
-    let host = Addr::flat(dst.as_mut_ptr());
+    let (host, bytes) = (Addr::flat(dst.as_mut_ptr()), dst.len());
+    if bytes <= TINY || pinned_bytes_at(stream, host)?.is_none() {
+        // SAFETY: the caller vouches for `src`, and `to` has room for as much.
+        let copy =
+            |to| unsafe { with_host(stream, to, src, bytes) }.and_then(|()| stream.synchronize());
+        // SAFETY: `copy` writes that many bytes, and waits.
+        if let Some(result) = unsafe { stream.shared.landing.receive(&stream.context, dst, copy) } {
+            return result;
+        }
+    }
     // SAFETY: each piece is within both ranges, and has been copied before `dst` is given back.
-    copy_pieces(stream, host, dst.len(), |at, bytes| unsafe {
+    copy_pieces(stream, host, bytes, |at, bytes| unsafe {
         with_host(stream, host.add(at), src.add(at), bytes)
     })
 }

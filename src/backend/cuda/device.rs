@@ -9,6 +9,7 @@ use super::{
     graph::refuse_during_capture,
     heap::{Blocking, Pools},
     info,
+    landing::Landing,
     paging::Pages,
     queue::Stream,
     signal::Event,
@@ -24,26 +25,31 @@ use crate::{
 
 pub(super) struct Gpu {
     pub context: Context,
-    pub kernels: Arc<Kernels>,
+    pub shared: Arc<Shared>,
     /// `None` on a device without memory pools, such as a shared virtual GPU.
     pub pools: Option<Arc<Pools>>,
     pages: Option<Pages>,
 }
 
-/// The crate's own kernels on one device.
-pub(super) struct Kernels {
+/// What all the streams of one device use.
+pub(super) struct Shared {
     pub filler: Filler,
     pub converters: Converters,
+    pub landing: Landing,
 }
 
 impl Gpu {
     pub(super) fn open(context: Context) -> Result<Self> {
-        let kernels = Kernels { filler: Filler::load(context)?, converters: Converters::default() };
+        let shared = Shared {
+            filler: Filler::load(context)?,
+            converters: Converters::default(),
+            landing: Landing::default(),
+        };
         let has_pools = context.supports(Attribute::MemoryPoolsSupported)
             && std::env::var_os("STREAMBOX_NO_POOLS").is_none_or(|value| value != "1");
         Ok(Self {
             context,
-            kernels: Arc::new(kernels),
+            shared: Arc::new(shared),
             pools: has_pools.then(|| Arc::new(Pools::new(context))),
             pages: Pages::of(context),
         })

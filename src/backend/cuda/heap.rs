@@ -3,12 +3,12 @@
 use std::sync::{Arc, Mutex};
 
 use super::{
-    api::{Api, Status, output},
+    api::{Api, output},
     context::Context,
     flat, lock,
     queue::Stream,
     raw,
-    sys::{Access, Attribute, CUmemoryPool, CUstream, PoolProperties},
+    sys::{Access, Attribute, CUmemoryPool, PoolProperties},
 };
 use crate::{
     backend::{Addr, Heap, MemoryKind, Queue},
@@ -92,21 +92,6 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    #[inline]
-    fn call_on<T>(
-        &self,
-        queue: &dyn Queue,
-        call: impl Fn(&Api, CUstream) -> Status<T>,
-    ) -> Result<T> {
-        let stream = Stream::of(queue)?;
-        let call = |api: &Api| call(api, stream.handle);
-        if stream.is_default() {
-            self.context.call(call)
-        } else {
-            self.context.call_on_stream(call)
-        }
-    }
-
     fn counter(&self, attribute: i32) -> Option<usize> {
         let read = |api: &Api| {
             // SAFETY: the pool is alive, and both counters are `u64`s.
@@ -124,16 +109,20 @@ impl Heap for Pool {
     }
 
     fn allocate(&self, queue: &dyn Queue, bytes: usize) -> Result<Addr> {
-        let address = self.call_on(queue, |api, stream| {
+        let stream = Stream::of(queue)?;
+        let address = stream.call(|api| {
             // SAFETY: the pool and the stream are alive, and the call only writes its output.
-            output(|out| unsafe { api.cuMemAllocFromPoolAsync(out, bytes, self.handle, stream) })
+            output(|out| unsafe {
+                api.cuMemAllocFromPoolAsync(out, bytes, self.handle, stream.handle)
+            })
         });
         address.map(flat).map_err(|error| self.context.refusal(error, bytes))
     }
 
     unsafe fn free(&self, queue: &dyn Queue, addr: Addr, _bytes: usize) -> Result<()> {
+        let stream = Stream::of(queue)?;
         // SAFETY: the caller has ordered every use of the allocation before this point.
-        self.call_on(queue, |api, stream| unsafe { api.cuMemFreeAsync(raw(addr), stream) })
+        stream.call(|api| unsafe { api.cuMemFreeAsync(raw(addr), stream.handle) })
     }
 
     fn trim(&self, keep: usize) -> Result<()> {

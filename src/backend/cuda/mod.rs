@@ -12,6 +12,7 @@ mod graph;
 mod heap;
 mod image;
 mod info;
+mod landing;
 #[cfg(feature = "cust")]
 mod mirror;
 mod module;

@@ -3,9 +3,9 @@
 use std::{any::Any, sync::Arc};
 
 use super::{
-    api::{Failure, output},
+    api::{Api, Failure, Status, output},
     context::Context,
-    device::{Gpu, Kernels},
+    device::{Gpu, Shared},
     pinning::locate,
     raw,
     signal::Event,
@@ -25,7 +25,7 @@ pub(super) struct Stream {
     pub context: Context,
     /// A stream of `context`, valid until this is dropped.
     pub handle: CUstream,
-    pub kernels: Arc<Kernels>,
+    pub shared: Arc<Shared>,
     /// What keeps another library's stream alive. Without one, the handle is ours to destroy.
     owner: Option<Box<dyn Any + Send + Sync>>,
 }
@@ -44,7 +44,7 @@ impl Stream {
             };
             output(|handle| api.cuStreamCreateWithPriority(handle, NON_BLOCKING, priority))
         })?;
-        Ok(Self { context: gpu.context, handle, kernels: gpu.kernels.clone(), owner: None })
+        Ok(Self { context: gpu.context, handle, shared: gpu.shared.clone(), owner: None })
     }
 
     /// # Safety
@@ -72,7 +72,7 @@ impl Stream {
                 handle.0, context.id
             )));
         }
-        Ok(Self { context, handle, kernels: gpu.kernels.clone(), owner: Some(owner) })
+        Ok(Self { context, handle, shared: gpu.shared.clone(), owner: Some(owner) })
     }
 
     /// `queue` as a stream, if it is of this back end.
@@ -83,10 +83,15 @@ impl Stream {
         stream.ok_or_else(|| Error::invalid("not a CUDA stream"))
     }
 
-    /// Whether the handle means nothing without a current context.
+    /// As [`Context::call`], for one call that names this stream and can be made again.
     #[inline]
-    pub(super) fn is_default(&self) -> bool {
-        self.handle.0 <= STREAM_LEGACY.0
+    pub(super) fn call<T>(&self, call: impl Fn(&Api) -> Status<T>) -> Result<T> {
+        // A default stream's handle means nothing without a current context.
+        if self.handle.0 <= STREAM_LEGACY.0 {
+            self.context.call(call)
+        } else {
+            self.context.call_on_stream(call)
+        }
     }
 
     /// Waits out the first steps of an operation whose later step failed, so that none of its work
@@ -117,7 +122,7 @@ impl Queue for Stream {
     fn synchronize(&self) -> Result<()> {
         self.check_ready()?;
         // SAFETY: the stream is alive.
-        self.context.call(|api| unsafe { api.cuStreamSynchronize(self.handle) })
+        self.call(|api| unsafe { api.cuStreamSynchronize(self.handle) })
     }
 
     fn record(&self, signal: &dyn Signal) -> Result<()> {
@@ -136,7 +141,7 @@ impl Queue for Stream {
 
     unsafe fn fill(&self, dst: Addr, bytes: usize, pattern: &RawBytes) -> Result<()> {
         // SAFETY: the caller vouches for the range.
-        unsafe { self.kernels.filler.fill(self, dst, bytes, pattern) }
+        unsafe { self.shared.filler.fill(self, dst, bytes, pattern) }
     }
 
     unsafe fn convert(
@@ -148,12 +153,12 @@ impl Queue for Stream {
         len: usize,
     ) -> Result<()> {
         // SAFETY: the caller vouches for the ranges.
-        unsafe { self.kernels.converters.convert(self, dst, to, src, from, len) }
+        unsafe { self.shared.converters.convert(self, dst, to, src, from, len) }
     }
 
     unsafe fn copy(&self, dst: Addr, src: Addr, bytes: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges.
-        unsafe { super::copy::contiguous(self, dst, src, bytes) }
+        self.context.within(|| unsafe { super::copy::contiguous(self, dst, src, bytes) })
     }
 
     unsafe fn copy_rows(&self, dst: Rows, src: Rows, width: usize, height: usize) -> Result<()> {
@@ -163,12 +168,12 @@ impl Queue for Stream {
 
     unsafe fn write(&self, dst: Addr, src: &RawBytes) -> Result<()> {
         // SAFETY: the caller vouches for the range.
-        unsafe { super::copy::write(self, dst, src) }
+        self.context.within(|| unsafe { super::copy::write(self, dst, src) })
     }
 
     unsafe fn read(&self, dst: &mut RawBytes, src: Addr) -> Result<()> {
         // SAFETY: the caller vouches for the range.
-        unsafe { super::copy::read(self, dst, src) }
+        self.context.within(|| unsafe { super::copy::read(self, dst, src) })
     }
 
     unsafe fn copy_peer(
