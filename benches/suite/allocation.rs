@@ -54,7 +54,7 @@ fn pair_ns(stream: &Stream, pool: &Pool, bytes: usize) -> Result<f64> {
 
 pub fn pair(device: &Device) -> Result {
     let stream = device.new_stream()?;
-    with_pools(device, ALL, |pool, ours| {
+    with_pools(device, CACHING, |pool, ours| {
         for (case, bytes) in PAIR_SIZES {
             row("pair", case, ours, pair_ns(&stream, pool, bytes)?, "ns");
         }
@@ -62,16 +62,22 @@ pub fn pair(device: &Device) -> Result {
     })?;
 
     let Some(cuda) = Cuda::under(device, "the bare driver")? else { return Ok(()) };
-    cuda.current(|| {
-        let pool = cuda.new_pool()?;
-        let ns = median(5, || {
-            let each = each_ns(PAIRS, || pool.allocate(4 * KIB))?;
-            cuda.synchronize()?;
-            Ok(each)
-        })?;
-        row("pair", "4 KiB", "bare driver", ns, "ns");
-        Ok(())
-    })
+    // The margin is small, so the two take turns.
+    let pool = Pool::builder(device).strategy(Strategy::Direct).build()?;
+    let allocator = AsyncAllocator::<u8>::with_pool(&stream, &pool)?;
+    let bare = cuda.current(|| cuda.new_pool())?;
+    let ours = || {
+        let ns = each_ns(PAIRS / 4, || allocator.uninit(black_box(4 * KIB)))?;
+        Ok(stream.synchronize().map(|()| ns)?)
+    };
+    let theirs = || {
+        let ns = each_ns(PAIRS / 4, || bare.allocate(4 * KIB))?;
+        cuda.synchronize().map(|()| ns)
+    };
+    let (ours, theirs) = interleaved(21, ours, || cuda.current(theirs))?;
+    row("pair", "4 KiB", &format!("{OURS} Direct"), ours, "ns");
+    row("pair", "4 KiB", "bare driver", theirs, "ns");
+    Ok(())
 }
 
 /// Eight threads, a stream each, make pairs from one pool for the same 50 ms.

@@ -22,7 +22,7 @@ use crate::{
     error::Result,
     fork,
     identity::{Backend, DeviceId},
-    order::{Reaper, Timeline},
+    order::{Errand, Reaper, Timeline},
     pool::Registry,
     sync::Mutex,
     transfer,
@@ -130,6 +130,9 @@ impl Device {
 
     /// Does what was left for when `timelines` had been waited for. Kept failures are the older.
     fn settle(&self, timelines: &[Arc<Timeline>], waited: Result<()>) -> Result<()> {
+        if !Errand::any() {
+            return waited;
+        }
         let settled = waited.and_then(|()| {
             self.reaper().reap();
             self.0.registry.settle(timelines)

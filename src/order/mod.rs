@@ -7,6 +7,7 @@
 //! Locks nest in one order: a record, then one timeline's list of marks or of waits.
 
 mod capture;
+mod errand;
 mod event;
 mod future;
 #[cfg(all(test, streambox_loom))]
@@ -18,6 +19,7 @@ mod timeline;
 
 pub(crate) use self::{
     capture::diverting,
+    errand::Errand,
     operation::Touch,
     reaper::{Chore, Reaper},
     record::{Mode, Record},

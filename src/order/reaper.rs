@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use super::Point;
+use super::{Errand, Point};
 use crate::{
     backend::Job,
     error::{Error, Result},
@@ -32,6 +32,7 @@ struct Entry {
     chore: Chore,
     /// Leaks unless it runs: the device may still be using what it holds.
     job: ManuallyDrop<Job>,
+    _errand: Errand,
 }
 
 impl Entry {
@@ -90,7 +91,8 @@ impl Reaper {
             }
         }
         let mut entries = self.entries.lock();
-        entries.push(Entry { after, chore, job: ManuallyDrop::new(Box::new(job)) });
+        let job = ManuallyDrop::new(Box::new(job) as Job);
+        entries.push(Entry { after, chore, job, _errand: Errand::new() });
         // A long list is polled only when it doubles, to keep the cost of an entry constant.
         let poll = entries.len() < 16 || entries.len().is_power_of_two();
         drop(entries);

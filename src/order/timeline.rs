@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use super::Event;
+use super::{Errand, Event};
 use crate::{
     backend::{Driver, Queue, Signal},
     error::{Error, Result},
@@ -43,7 +43,7 @@ pub(crate) struct Timeline {
     /// How far this queue has waited for others. A `Weak` keeps the address from being reused.
     waited: Mutex<Vec<(Weak<Timeline>, u64)>>,
     /// The first failure that had no caller to return to.
-    failure: Mutex<Option<Error>>,
+    failure: Mutex<Option<(Error, Errand)>>,
 }
 
 /// A signal recorded after `count` operations. It is recorded again only when nothing shares it.
@@ -210,11 +210,11 @@ impl Timeline {
     #[cold]
     pub(crate) fn report(&self, error: Error) {
         log::error!("stream {} on {}: {error}", self.id, self.device);
-        self.failure.lock().get_or_insert(error);
+        self.failure.lock().get_or_insert((error, Errand::new()));
     }
 
     pub(crate) fn take_failure(&self) -> Result<()> {
-        self.failure.lock().take().map_or(Ok(()), Err)
+        self.failure.lock().take().map_or(Ok(()), |(error, _)| Err(error))
     }
 }
 

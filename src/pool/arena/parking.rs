@@ -3,7 +3,10 @@
 use std::collections::VecDeque;
 
 use super::{Arena, Class, Extent, Slot};
-use crate::{error::Result, order::Point};
+use crate::{
+    error::Result,
+    order::{Errand, Point},
+};
 
 /// Past any of these bounds the stream waits for parked blocks in place of growing, so that a host
 /// that runs far ahead holds bounded memory. Two requests' worth leaves room for double buffering.
@@ -21,6 +24,7 @@ pub(super) struct Parked {
 struct Entry {
     extent: Extent,
     until: Vec<Point>,
+    _errand: Errand,
 }
 
 impl Parked {
@@ -54,7 +58,7 @@ impl Parked {
 impl Arena {
     /// Keeps a block from reuse until all of `until` have ended or this stream has waited for them.
     pub(in crate::pool) fn park(&self, extent: Extent, until: Vec<Point>) {
-        self.cold.lock().parked.push(Entry { extent, until });
+        self.cold.lock().parked.push(Entry { extent, until, _errand: Errand::new() });
     }
 
     /// Frees a block in the order of this stream. If the driver refuses, parks it for another try.
@@ -105,7 +109,7 @@ impl Arena {
         let mut cold = self.cold.lock();
         let entry = if wanted(&cold.parked) { cold.parked.pop() } else { None };
         drop(cold);
-        let Some(Entry { extent, until }) = entry else { return Ok(false) };
+        let Some(Entry { extent, until, .. }) = entry else { return Ok(false) };
         if let Err(error) = until.iter().try_for_each(|point| self.timeline.wait(point)) {
             self.park(extent, until);
             return Err(error);
@@ -123,7 +127,7 @@ impl Arena {
 
     /// Serves a request from parked blocks if they are idle, or too many.
     pub(in crate::pool) fn reuse(&self, size: usize) -> Result<Option<Extent>> {
-        if self.cold.lock().parked.is_empty() {
+        if !Errand::any() || self.cold.lock().parked.is_empty() {
             return Ok(None);
         }
         self.collect()?;

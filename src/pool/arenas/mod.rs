@@ -12,7 +12,7 @@ use crate::{
     backend::{ALIGN, Priority},
     error::Result,
     fork,
-    order::Timeline,
+    order::{Errand, Timeline},
     sync::Mutex,
 };
 
@@ -23,6 +23,8 @@ pub(crate) struct Pool {
     trimming: Mutex<()>,
     checker: Option<Checker>,
     registry: Arc<Registry>,
+    /// Held by a pool that has something to do at every `synchronize`.
+    _errand: Option<Errand>,
 }
 
 #[derive(Default)]
@@ -60,8 +62,10 @@ impl Pool {
     pub(crate) fn new(registry: &Arc<Registry>, options: Options) -> Result<Arc<Self>> {
         fork::check()?;
         let driver = registry.driver();
+        let supply = Arc::new(Supply::new(Arc::clone(driver), options)?);
         let pool = Arc::new(Self {
-            supply: Arc::new(Supply::new(Arc::clone(driver), options)?),
+            _errand: (options.checked || supply.options.keep_idle.is_some()).then(Errand::new),
+            supply,
             arenas: Mutex::default(),
             trimming: Mutex::default(),
             checker: options.checked.then(|| Checker::new(registry)).transpose()?,
