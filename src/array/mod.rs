@@ -14,35 +14,44 @@ macro_rules! for_each_tuple {
 mod methods;
 
 mod access;
+mod accessible;
 mod allocator;
 mod boxed;
+mod foreign;
 mod graph;
 mod host;
+#[cfg(feature = "opencl")]
+mod image;
 mod kernel;
+mod migrate;
 mod raw;
 mod rebind;
-mod runtime;
 mod slice;
 mod span;
 mod storage;
 mod traits;
 mod vec;
 mod watched;
+mod workspace;
 
+#[cfg(feature = "opencl")]
+pub use self::image::{Image, ImagePool, MemoryScope};
 #[cfg(feature = "cudarc")]
 pub(crate) use self::rebind::{Binder, Rebind};
 pub use self::{
     access::Arguments,
+    accessible::Accessible,
     allocator::AsyncAllocator,
     boxed::DeviceBox,
+    foreign::Deleter,
     graph::Graph,
     host::*,
     kernel::*,
     raw::{RawSlice, RawSliceMut},
-    runtime::*,
     slice::{DeviceSlice, DeviceSliceMut},
     traits::{AsDeviceSlice, AsDeviceSliceMut, DeviceSource},
     vec::DeviceVec,
+    workspace::workspace,
 };
 
 /// Marks a type as holding `T`s on a device: invariant, and `Send` and `Sync` since whatever gives

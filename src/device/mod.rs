@@ -3,10 +3,13 @@
 //! Each is a device and a shared core. A core never refers to the device, so the device can own
 //! the cores of its default stream and pool without a cycle.
 
+mod current;
+#[cfg(feature = "opencl")]
+mod discovery;
 mod open;
 mod pool;
-mod runtime;
 mod stream;
+mod timer;
 mod watch;
 
 use std::{
@@ -15,8 +18,15 @@ use std::{
     sync::{Arc, OnceLock, Weak},
 };
 
+#[cfg(feature = "opencl")]
+pub use self::discovery::DeviceType;
 pub(crate) use self::watch::{Entry, Origin};
-pub use self::{pool::*, runtime::*, stream::Stream, watch::LiveArrays};
+pub use self::{
+    pool::{Pool, PoolBuilder},
+    stream::Stream,
+    timer::{Timer, Timing},
+    watch::LiveArrays,
+};
 use crate::{
     backend::{DeviceInfo, Driver, MemoryInfo, Priority, host},
     error::Result,

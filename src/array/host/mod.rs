@@ -1,6 +1,8 @@
 //! Arrays to and from the host's own memory, and arrays that live there.
 
 mod copies;
+mod display;
+mod in_place;
 mod pinned;
 mod rectangle;
 mod registered;

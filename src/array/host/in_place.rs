@@ -12,7 +12,7 @@ use crate::{
 
 impl Span<'_> {
     /// Whether the host can use its address.
-    pub(super) fn is_on_host(self) -> Result<bool> {
+    pub(in crate::array) fn is_on_host(self) -> Result<bool> {
         fork::check()?;
         let driver = self.home.device().driver();
         if driver.is_host() || self.bytes() == 0 {
