@@ -26,13 +26,18 @@ impl Span<'_> {
         Ok(pinned.is_some() || driver.is_managed(self.addr)?)
     }
 
-    /// Its elements, once the uses that conflict with `mode` have ended.
-    fn wait_for_host<T>(self, mode: Mode) -> Result<*mut [T]> {
+    /// Itself, if the host can use its address.
+    fn check_on_host(self) -> Result<Self> {
         if !self.is_on_host()? {
             let what = "host access to device memory: copy it with `to_vec`, or allocate it from \
                         a pool of `MemoryKind::Managed`";
             return Err(Error::unsupported(self.home.device().id(), what));
         }
+        Ok(self)
+    }
+
+    /// The elements of a span that is on the host, once the uses that conflict with `mode` have ended.
+    pub(super) fn wait_for_host<T>(self, mode: Mode) -> Result<*mut [T]> {
         self.touch(mode).synchronize()?;
         let start = if self.bytes() == 0 { ptr::dangling_mut() } else { self.addr.as_ptr() };
         Ok(ptr::slice_from_raw_parts_mut(start, self.len))
@@ -56,7 +61,7 @@ readable! {
         T: Element,
     {
         // SAFETY: earlier writes have ended, and the borrow keeps later ones out.
-        Ok(unsafe { &*self.span().wait_for_host(Mode::Read)? })
+        Ok(unsafe { &*self.span().check_on_host()?.wait_for_host(Mode::Read)? })
     }
 
     /// Starts moving managed memory to the device, on its stream. Does not wait. This is only a hint,
@@ -78,6 +83,6 @@ writable! {
         T: Element,
     {
         // SAFETY: earlier uses have ended, and the exclusive borrow keeps later ones out.
-        Ok(unsafe { &mut *Self::span(self).wait_for_host(Mode::Write)? })
+        Ok(unsafe { &mut *Self::span(self).check_on_host()?.wait_for_host(Mode::Write)? })
     }
 }

@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// Host memory that a device can reach, and the record of its uses there.
-pub(super) struct Mapped {
+pub(super) struct HostMemory {
     /// It never changes: graphs know an array by it, and it is not a stream that is recording one.
     home: Stream,
     /// Where its operations run, if not on `home`.
@@ -33,7 +33,7 @@ pub(super) struct Mapped {
     record: Record,
 }
 
-impl Mapped {
+impl HostMemory {
     pub(super) fn new(home: Stream, addr: Addr, len: usize) -> Self {
         Self { home, stream: None, addr, len, record: Record::new(0) }
     }
@@ -54,12 +54,6 @@ impl Mapped {
         stream.timeline().check(self.device().id())?;
         self.stream = Some(stream.clone());
         Ok(())
-    }
-
-    /// Waits until the host can use the elements in `mode`, and gives them.
-    pub(super) fn on_host<T>(&self, mode: Mode) -> Result<*mut [T]> {
-        self.span::<T>().touch(mode).synchronize()?;
-        Ok(ptr::slice_from_raw_parts_mut(self.addr.as_ptr(), self.len))
     }
 
     /// Empties the record of memory that is being given up, and gives what was in it.
@@ -92,7 +86,7 @@ impl Mapped {
 /// # Ok::<(), streambox::Error>(())
 /// ```
 pub struct PinnedBox<T> {
-    memory: Mapped,
+    memory: HostMemory,
     /// `None` if there are no bytes.
     block: Option<PinnedBlock>,
     /// `T` is an [`Element`] or a `MaybeUninit` of one, so the host may have it on any thread.
@@ -106,7 +100,7 @@ impl<T: Element> PinnedBox<T> {
         let (bytes, stream) = (size_of_array::<T>(len)?, device.default_stream()?);
         let block = (bytes > 0).then(|| device.transfers().pinned.allocate(bytes)).transpose()?;
         let addr = block.as_ref().map_or(Addr::flat(ptr::dangling::<T>()), |block| block.addr);
-        Ok(PinnedBox { memory: Mapped::new(stream, addr, len), block, element: PhantomData })
+        Ok(PinnedBox { memory: HostMemory::new(stream, addr, len), block, element: PhantomData })
     }
 
     /// `len` elements whose bytes are all zero. Waits only if the pinned pool is at its limit.
@@ -154,7 +148,7 @@ impl<T> PinnedBox<MaybeUninit<T>> {
     /// The room, for the host to write. Waits for the operations that use this box, and no others.
     pub fn as_uninit_slice(&mut self) -> Result<&mut [MaybeUninit<T>]> {
         // SAFETY: its uses have ended, and none can start while it is borrowed.
-        Ok(unsafe { &mut *self.memory.on_host(Mode::Write)? })
+        Ok(unsafe { &mut *Self::span(self).wait_for_host(Mode::Write)? })
     }
 
     /// Says that the array has been initialised.

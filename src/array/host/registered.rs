@@ -7,7 +7,7 @@ use std::{
     ptr,
 };
 
-use super::pinned::Mapped;
+use super::pinned::HostMemory;
 use crate::{
     array::{
         AsDeviceSlice, DeviceSlice, DeviceSliceMut,
@@ -58,7 +58,11 @@ impl<V> error::Error for Refused<V> {}
 ///
 /// # Safety
 /// `values` stay valid until the claim is released.
-unsafe fn register<T>(device: &Device, values: *const [T], mode: Mode) -> Result<(Mapped, Claim)> {
+unsafe fn register<T>(
+    device: &Device,
+    values: *const [T],
+    mode: Mode,
+) -> Result<(HostMemory, Claim)> {
     let stream = device.default_stream()?;
     // A program that registers and drops in a loop, and never synchronizes, must not pile them up.
     device.reaper().reap();
@@ -66,7 +70,7 @@ unsafe fn register<T>(device: &Device, values: *const [T], mode: Mode) -> Result
     let range = addr.offset..addr.offset + values.len() * size_of::<T>();
     // SAFETY: the caller's promise, and a slice is part of one allocation.
     let claim = unsafe { Claim::new(device.driver(), range, mode == Mode::Write) }?;
-    Ok((Mapped::new(stream, addr, values.len()), claim))
+    Ok((HostMemory::new(stream, addr, values.len()), claim))
 }
 
 /// An owner that stays where it is, and untouched, while a pointer borrowed from it is in use. A
@@ -87,7 +91,7 @@ impl<O> Parked<O> {
 
 /// What [`Registered`] and [`RegisteredMut`] are made of.
 struct Owned<O: Send + 'static> {
-    memory: Mapped,
+    memory: HostMemory,
     /// Taken by whichever of `into_inner` and `drop` ends this.
     parts: ManuallyDrop<(Claim, Parked<O>)>,
 }
@@ -174,7 +178,7 @@ macro_rules! registered {
             /// Waits for every use, unpins the memory and gives its owner back. Unpinning may wait
             /// for the whole device.
             pub fn into_inner(self) -> Result<O, Refused<Self>> {
-                match self.0.memory.on_host::<T>(Mode::Write) {
+                match self.span().wait_for_host::<T>(Mode::Write) {
                     // SAFETY: that waited for every use.
                     Ok(_) => Ok(unsafe { self.0.into_inner() }),
                     Err(error) => Err(Refused { error, value: self }),
@@ -184,7 +188,7 @@ macro_rules! registered {
             /// The elements, for the host to read. Waits for the operations that write them, if any.
             pub fn as_slice(&self) -> Result<&[T]> {
                 // SAFETY: their writes have ended, and none can start while this is borrowed.
-                Ok(unsafe { &*self.0.memory.on_host(Mode::Read)? })
+                Ok(unsafe { &*self.span().wait_for_host(Mode::Read)? })
             }
 
             /// Makes `stream`, of the same device, the one that its operations run on. Does not wait.
@@ -222,13 +226,13 @@ impl<T: Element, O: DerefMut<Target = [T]> + Send + 'static> RegisteredMut<O> {
     /// The elements, for the host to write. Waits for the operations that use them, and no others.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         // SAFETY: their uses have ended, and none can start while this is borrowed.
-        Ok(unsafe { &mut *self.0.memory.on_host(Mode::Write)? })
+        Ok(unsafe { &mut *Self::span(self).wait_for_host(Mode::Write)? })
     }
 }
 
 /// A borrowed registration. It is private, so nothing can forget it and outlive the borrow.
 struct Scope {
-    memory: Mapped,
+    memory: HostMemory,
     claim: Option<Claim>,
 }
 
