@@ -17,17 +17,16 @@ impl Device {
     }
 
     /// The state of the pool that pinned boxes and staging come from. Does not wait.
-    pub fn pinned_stats(&self) -> Result<PinnedStats> {
-        fork::check()?;
-        Ok(self.transfers().pinned.stats())
+    pub fn pinned_stats(&self) -> PinnedStats {
+        if fork::in_child() { PinnedStats::default() } else { self.transfers().pinned.stats() }
     }
 
     /// Sets how many bytes that pool may pin; at first, half of the host's memory. Does not wait, so
     /// what is pinned already stays until [`trim_pinned`](Self::trim_pinned).
-    pub fn set_pinned_limit(&self, bytes: usize) -> Result<()> {
-        fork::check()?;
-        self.transfers().pinned.set_limit(bytes);
-        Ok(())
+    pub fn set_pinned_limit(&self, bytes: usize) {
+        if !fork::in_child() {
+            self.transfers().pinned.set_limit(bytes);
+        }
     }
 
     /// Gives that pool's cache back to the system. May wait for the whole device.

@@ -130,7 +130,7 @@ fn dropped_or_forgotten_download_is_harmless(fx: &Fixture) -> Outcome {
 fn failure_to_start_comes_from_the_future(fx: &Fixture) -> Outcome {
     let (array, elsewhere) = (fx.alloc::<u8>().zeroed(1)?, Device::simulated(0)?.new_stream()?);
     assert_error!(block_on(array.on(&elsewhere).to_vec_async()), Error::WrongDevice { .. });
-    fx.device.set_pinned_limit(0)?;
+    fx.device.set_pinned_limit(0);
     assert_error!(block_on(array.to_vec_async()), Error::OutOfMemory { .. });
     Ok(())
 }

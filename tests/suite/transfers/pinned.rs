@@ -124,7 +124,7 @@ fn warm_box_makes_no_call(fx: &Fixture) -> Outcome {
 
 fn limit_is_kept_and_what_fits_is_served(fx: &Fixture) -> Outcome {
     let (limit, new) = (5 * MIB, |bytes| PinnedBox::<u8>::uninit(&fx.device, bytes));
-    fx.device.set_pinned_limit(limit)?;
+    fx.device.set_pinned_limit(limit);
     let mut small = new(MIB)?;
     assert_error!(
         new(limit),
@@ -135,7 +135,7 @@ fn limit_is_kept_and_what_fits_is_served(fx: &Fixture) -> Outcome {
     small.init_from(&fx.alloc().zeroed(MIB)?)?;
     drop(small);
     drop(new(limit)?);
-    assert_eq!(fx.device.pinned_stats()?.peak_reserved_bytes, limit);
+    assert_eq!(fx.device.pinned_stats().peak_reserved_bytes, limit);
     fx.device.trim_pinned()?;
     assert_eq!(fx.simulator().counts().pinned_bytes, 0);
     Ok(())

@@ -229,7 +229,7 @@ fn memory_pinned_by_others_is_left_to_them(fx: &Fixture) -> Outcome {
     assert_eq!(copy.to_vec()?, [1; LEN]);
     assert_eq!(fx.alloc().copy(&pinned)?.to_vec()?, [1; LEN]);
     if let Some(simulator) = fx.device.simulator() {
-        assert_eq!(simulator.counts().pinned_bytes, fx.device.pinned_stats()?.reserved_bytes);
+        assert_eq!(simulator.counts().pinned_bytes, fx.device.pinned_stats().reserved_bytes);
     }
     Ok(())
 }

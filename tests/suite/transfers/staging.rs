@@ -185,11 +185,11 @@ fn staging_stays_within_its_quota(fx: &Fixture) -> Outcome {
     let mut array = fx.alloc::<u8>().upload(&bytes)?;
     for len in [30, 30, 30, 5, 9, 17, 5, 40, 30] {
         array.slice_mut(..len * MIB).upload(&bytes[..len * MIB])?;
-        assert!(fx.device.pinned_stats()?.live_bytes <= QUOTA);
+        assert!(fx.device.pinned_stats().live_bytes <= QUOTA);
     }
     assert_same(&array.to_vec()?, &bytes, "the uploads");
     fx.device.trim_pinned()?;
-    let stats = fx.device.pinned_stats()?;
+    let stats = fx.device.pinned_stats();
     assert!(stats.peak_reserved_bytes > 0);
     assert_eq!((stats.reserved_bytes, fx.simulator().counts().pinned_bytes), (0, 0));
     Ok(())
@@ -206,13 +206,13 @@ fn ten_gibibytes_stay_within_the_quota(fx: &Fixture) -> Outcome {
     with_threads(fx, 6, || {
         let array = fx.alloc().upload(&bytes)?;
         assert_eq!(array.slice(last - 1..).to_vec()?, [0, 5]);
-        assert!((1..=QUOTA).contains(&fx.device.pinned_stats()?.peak_reserved_bytes));
+        assert!((1..=QUOTA).contains(&fx.device.pinned_stats().peak_reserved_bytes));
         Ok(())
     })
 }
 
 fn copies_work_without_pinned_memory(fx: &Fixture) -> Outcome {
-    fx.device.set_pinned_limit(0)?;
+    fx.device.set_pinned_limit(0);
     round_trip(fx, &fx.stream, &noise(STAGED + 5, fx.seed))?;
     convert_every_way(fx, STAGED / 8 + 1)?;
     assert_eq!(fx.simulator().counts().pinned_bytes, 0);
@@ -222,7 +222,7 @@ fn copies_work_without_pinned_memory(fx: &Fixture) -> Outcome {
 fn pinned_slices_skip_staging(fx: &Fixture) -> Outcome {
     let bytes = noise::<u8>(STAGED, fx.seed);
     let array = fx.device.with_registered(&bytes, |_| fx.alloc().upload(&bytes))??;
-    assert_eq!((fx.simulator().counts().copies, fx.device.pinned_stats()?.reserved_bytes), (1, 0));
+    assert_eq!((fx.simulator().counts().copies, fx.device.pinned_stats().reserved_bytes), (1, 0));
     assert_same(&array.to_vec()?, &bytes, "the upload");
     Ok(())
 }
