@@ -146,7 +146,7 @@ impl<T> PinnedBox<T> {
 
 impl<T> PinnedBox<MaybeUninit<T>> {
     /// The room, for the host to write. Waits for the operations that use this box, and no others.
-    pub fn as_uninit_slice(&mut self) -> Result<&mut [MaybeUninit<T>]> {
+    pub fn as_uninit_slice_mut(&mut self) -> Result<&mut [MaybeUninit<T>]> {
         // SAFETY: its uses have ended, and none can start while it is borrowed.
         Ok(unsafe { &mut *Self::span(self).wait_for_host(Mode::Write)? })
     }

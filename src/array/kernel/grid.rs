@@ -24,7 +24,7 @@ impl Grid {
     }
 
     /// Gives each block this much `extern __shared__` memory, which may be more than 48 KiB.
-    pub const fn with_shared_bytes(self, shared_bytes: u32) -> Self {
+    pub const fn shared_bytes(self, shared_bytes: u32) -> Self {
         Self { shared_bytes, ..self }
     }
 }

@@ -89,7 +89,7 @@ fn more_shared_memory_than_the_default_is_granted(fx: &Fixture) -> Outcome {
     }
     let kernel = Module::from_bytes(&fx.device, include_bytes!("kernels.ptx"))?.kernel("apply")?;
     let (x, mut y) = (fx.alloc().upload(&[1.0, 2.0])?, fx.alloc().zeroed(2)?);
-    apply(&kernel, &fx.stream, Grid::covering(2).with_shared_bytes(60 << 10), &x, &mut y)?;
+    apply(&kernel, &fx.stream, Grid::covering(2).shared_bytes(60 << 10), &x, &mut y)?;
     assert_eq!(y.to_vec()?, [3.0, 5.0]);
     Ok(())
 }

@@ -36,7 +36,7 @@ fn boxes_start_with_their_values(fx: &Fixture) -> Outcome {
     }
     assert_eq!(PinnedBox::<()>::zeroed(&fx.device, 5)?.as_slice()?.len(), 5);
     let mut room = PinnedBox::<u16>::uninit(&fx.device, 1)?;
-    room.as_uninit_slice()?[0].write(4);
+    room.as_uninit_slice_mut()?[0].write(4);
     // SAFETY: its one element has been written.
     assert_eq!(unsafe { room.assume_init() }.as_slice()?, [4]);
     Ok(())
