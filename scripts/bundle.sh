@@ -8,7 +8,7 @@
 #   examples  examples/*, and examples/run.sh, which runs each in turn
 #   benches   benches/suite, the traces, and benches/run.sh
 #   peers     benches/peers/*; needs CUDA and RMM
-#   extras    whatever crates/*/bundle.sh and examples/*/bundle.sh add
+#   extras    the MPI examples, and whatever crates/*/bundle.sh and examples/*/bundle.sh add
 #
 #   CUDA       a toolkit's prefix, for the peers and for the examples that use cust
 #   RMM        where `pip install --no-deps --target RMM librmm-cu13 rapids-logger` put RMM
@@ -104,6 +104,8 @@ bundle_extras() {
   for script in crates/*/bundle.sh examples/*/bundle.sh; do
     bash "$script" "$out"
   done
+  scripts/bundle-mpi.sh halo "$out"
+  scripts/bundle-mpi.sh all_reduce "$out"
 }
 
 (($#)) || set -- tests examples benches peers extras
