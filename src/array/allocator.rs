@@ -60,6 +60,7 @@ impl<T> AsyncAllocator<T> {
     }
 
     /// Room for `len` elements, for a kernel to write before [`assume_init`](DeviceBox::assume_init).
+    /// Does not wait.
     #[inline]
     #[track_caller]
     pub fn uninit(&self, len: usize) -> Result<DeviceBox<MaybeUninit<T>>> {
@@ -80,13 +81,13 @@ impl<T> AsyncAllocator<T> {
 }
 
 impl<T: Element> AsyncAllocator<T> {
-    /// `len` elements whose bytes are all zero.
+    /// `len` elements whose bytes are all zero. Does not wait.
     #[track_caller]
     pub fn zeroed(&self, len: usize) -> Result<DeviceBox<T>> {
         self.initialised(len, |span| span.fill(raw_bytes(&[0u8])))
     }
 
-    /// `len` copies of `value`.
+    /// `len` copies of `value`. Does not wait.
     #[track_caller]
     pub fn filled(&self, len: usize, value: T) -> Result<DeviceBox<T>> {
         self.initialised(len, |span| span.fill(raw_bytes(&[value])))
@@ -107,7 +108,7 @@ impl<T: Element> AsyncAllocator<T> {
         })
     }
 
-    /// A copy of an array of the same device.
+    /// A copy of an array of the same device. Does not wait.
     #[track_caller]
     pub fn copy(&self, source: impl DeviceSource<T>) -> Result<DeviceBox<T>> {
         let source = source.span();

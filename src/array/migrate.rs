@@ -74,7 +74,8 @@ impl<T: Element> DeviceBox<T> {
     /// Makes `stream`, of any device, the one that its operations run on. If that fails, the array
     /// is as it was.
     ///
-    /// For another device, the elements are [transferred](Self::transfer_from) to its default pool.
+    /// For another device, the elements are [transferred](Self::transfer_from) to its default pool,
+    /// which may wait. Within a device it does not.
     ///
     /// ```
     /// use streambox::{AsyncAllocator, Device};

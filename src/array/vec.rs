@@ -58,12 +58,13 @@ struct InPlace {
 
 impl<T> DeviceVec<T> {
     /// An empty vector that grows as a `Vec` does, by moving to a block twice as large.
+    /// Calls no driver.
     pub fn new(allocator: &AsyncAllocator<T>) -> Self {
         Self { room: Room::None(allocator.clone()), len: 0 }
     }
 
     /// An empty vector that grows in place, up to `max_len`: its address never changes, nothing is
-    /// copied, and only the pages in use are backed. Needs virtual memory management.
+    /// copied, and only the pages in use are backed. Needs virtual memory management. Does not wait.
     pub fn with_max_len(allocator: &AsyncAllocator<T>, max_len: usize) -> Result<Self> {
         let bytes = size_of_array::<T>(max_len)?;
         let pages = allocator.lease.reserve_pages(bytes)?;
@@ -91,12 +92,12 @@ impl<T> DeviceVec<T> {
         }
     }
 
-    /// Drops the elements from `len` on, and keeps their memory.
+    /// Drops the elements from `len` on, and keeps their memory. Calls no driver.
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
     }
 
-    /// Drops every element, and keeps the memory.
+    /// Drops every element, and keeps the memory. Calls no driver.
     pub fn clear(&mut self) {
         self.truncate(0);
     }
@@ -124,7 +125,7 @@ impl<T> DeviceVec<T> {
 }
 
 impl<T: Element> DeviceVec<T> {
-    /// Makes room for `additional` more elements.
+    /// Makes room for `additional` more elements. Does not wait.
     #[track_caller]
     pub fn reserve(&mut self, additional: usize) -> Result<()> {
         let overflow = || Error::SizeOverflow { len: additional, element_size: size_of::<T>() };
@@ -160,7 +161,7 @@ impl<T: Element> DeviceVec<T> {
         room.change::<T>(|_, pages| unsafe { pages.unmap(len * size_of::<T>()..usize::MAX) })
     }
 
-    /// Changes the length, and sets any new elements to `value`.
+    /// Changes the length, and sets any new elements to `value`. Does not wait.
     #[track_caller]
     pub fn resize(&mut self, len: usize, value: T) -> Result<()> {
         self.append(len.saturating_sub(self.len), |new| new.fill(raw_bytes(&[value])))?;
@@ -168,13 +169,14 @@ impl<T: Element> DeviceVec<T> {
         Ok(())
     }
 
-    /// Appends a copy of host memory, as [`AsyncAllocator::upload`] makes one.
+    /// Appends a copy of host memory, as [`AsyncAllocator::upload`] makes one, so a long one may
+    /// wait for the stream.
     #[track_caller]
     pub fn extend_from_slice(&mut self, values: &[T]) -> Result<()> {
         self.append(values.len(), |new| new.upload(raw_bytes(values)))
     }
 
-    /// Appends a copy of an array of the same device.
+    /// Appends a copy of an array of the same device. Does not wait.
     #[track_caller]
     pub fn extend_from(&mut self, source: impl DeviceSource<T>) -> Result<()> {
         let source = source.span();
@@ -208,7 +210,8 @@ impl<T: Number> DeviceVec<T> {
         })
     }
 
-    /// As [`extend_from`](Self::extend_from), converting each number.
+    /// As [`extend_from`](Self::extend_from), converting each number. The first conversion of each
+    /// kind loads a kernel, which may wait.
     #[track_caller]
     pub fn extend_from_converted<U: Number>(&mut self, source: impl DeviceSource<U>) -> Result<()> {
         let source = source.span();

@@ -10,6 +10,7 @@ use crate::{
 
 impl<T> AsyncAllocator<T> {
     /// Allocates on the thread's [current stream](Stream::current), from its device's default pool.
+    /// Waits only as finding that stream does.
     pub fn current() -> Result<Self> {
         Ok(Self::new(&Stream::current()?))
     }

@@ -48,7 +48,7 @@ impl Stream {
     }
 
     /// The stream of this thread's innermost [scope](Self::scope). Outside any, the default stream of
-    /// [`Device::best`], which is chosen once and then stays open.
+    /// [`Device::best`], which is chosen once and then stays open. Only that opening may wait.
     pub fn current() -> Result<Self> {
         static FALLBACK: OnceLock<Stream> = OnceLock::new();
 

@@ -80,13 +80,13 @@ impl Device {
         self.id().ordinal
     }
 
-    /// What it is, and its limits for kernels.
+    /// What it is, and its limits for kernels. Does not wait.
     pub fn info(&self) -> Result<DeviceInfo> {
         fork::check()?;
         self.driver().info()
     }
 
-    /// Its free and total memory, as the driver counts them.
+    /// Its free and total memory, as the driver counts them. Does not wait.
     pub fn memory_info(&self) -> Result<MemoryInfo> {
         fork::check()?;
         self.driver().memory_info()
@@ -98,6 +98,7 @@ impl Device {
     }
 
     /// A new stream, which is ordered with no other except through the arrays that they share.
+    /// Does not wait.
     pub fn new_stream(&self) -> Result<Stream> {
         self.new_stream_with_priority(Priority::Normal)
     }
@@ -109,6 +110,7 @@ impl Device {
     }
 
     /// A stream that all users of the device share. It is an ordinary one, not CUDA's null stream.
+    /// Does not wait.
     pub fn default_stream(&self) -> Result<Stream> {
         fork::check()?;
         let core = match self.0.default_stream.get() {

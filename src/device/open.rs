@@ -20,7 +20,8 @@ impl Device {
     /// The first CUDA device, else the first OpenCL GPU, else the host. Logs why it passed one over.
     ///
     /// `STREAMBOX_DEVICE` overrides the choice: `cuda:1`, `opencl`, `host`, or `simulated:7` for
-    /// seed 7. A device named there that cannot be opened is an error.
+    /// seed 7. A device named there that cannot be opened is an error. Waits as
+    /// [`cuda`](Self::cuda) does.
     pub fn best() -> Result<Self> {
         fork::check()?;
         if let Some(name) = env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
@@ -33,7 +34,8 @@ impl Device {
         gpu.or_else(|_| Self::host())
     }
 
-    /// A CUDA device, in its primary context, which it shares with other CUDA libraries.
+    /// A CUDA device, in its primary context, which it shares with other CUDA libraries. Opening
+    /// it loads a kernel, which may wait for their work.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         Self::shared(|| cuda::open(ordinal))
     }
@@ -58,7 +60,8 @@ impl Device {
         Self::new(host::simulate(seed))
     }
 
-    /// Every CUDA device, every OpenCL device, and the host. Logs those that do not open.
+    /// Every CUDA device, every OpenCL device, and the host. Logs those that do not open. Waits as
+    /// [`cuda`](Self::cuda) does.
     pub fn all() -> Result<Vec<Self>> {
         let host = Self::host()?;
         let others =

@@ -187,7 +187,8 @@ impl PoolBuilder {
         self
     }
 
-    /// Makes the pool, or says why this device cannot.
+    /// Makes the pool, or says why this device cannot. Waits only for memory to
+    /// [reserve](Self::reserve), which it takes on a stream of its own.
     pub fn build(self) -> Result<Pool> {
         let core = Core::new(&self.device.0.registry, self.options, &self.settings)?;
         Ok(Pool::from_core(&self.device, core))

@@ -46,6 +46,7 @@ impl Stream {
 
     /// Wraps a `CUstream` or `cudaStream_t` that another library made, and keeps `owner` for as long
     /// as the handle is needed: until the stream, its arrays and its queued work are all gone.
+    /// Does not wait.
     ///
     /// The per-thread default stream is refused, for it names another stream on each thread.
     ///

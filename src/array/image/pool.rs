@@ -95,7 +95,8 @@ impl ImagePool {
         if fork::in_child() { 0 } else { self.0.stock.lock().reserved() }
     }
 
-    /// Gives the kept images back to the driver, which frees them once their work has run.
+    /// Gives the kept images back to the driver, which frees them once their work has run. Does not
+    /// wait.
     pub fn trim(&self) -> Result<()> {
         fork::check()?;
         self.0.stock.lock().idle.clear();
