@@ -37,6 +37,7 @@ pub fn cases() -> Vec<Case> {
     ];
     let others = [
         case(another_librarys_capture_is_refused_and_ends_well).on(CUDA).exclusive(),
+        case(drop_and_trim_spare_another_librarys_capture_and_leak_nothing).on(CUDA).exclusive(),
         case(opencl_has_no_graphs).on(OPENCL).any_strategy(),
     ];
     capturing.map(|case| case.on(WITH_KERNELS).exclusive()).into_iter().chain(others).collect()
@@ -294,31 +295,75 @@ fn empty_graph_launches(fx: &Fixture) -> Outcome {
     Ok(graph.launch(&fx.stream, &mut none)?)
 }
 
-fn another_librarys_capture_is_refused_and_ends_well(fx: &Fixture) -> Outcome {
-    const GLOBAL: i32 = 0;
+fn wrapped_stream(fx: &Fixture) -> Result<Stream> {
     let owner = fx.device.new_stream()?;
     let handle = owner.cuda_handle()?;
     // SAFETY: the owner keeps the handle.
-    let theirs = unsafe { Stream::from_cuda(&fx.device, handle, owner) }?;
-    let mut kept = fx.alloc_on::<u32>(&theirs).filled(LEN, 1)?;
-    let doomed: DeviceBox<MaybeUninit<u32>> = fx.alloc_on(&theirs).uninit(LEN)?;
+    unsafe { Stream::from_cuda(&fx.device, handle, owner) }
+}
 
-    // SAFETY: as declared in `cuda.h`, in the strictest mode.
+/// Runs `body` while the bare driver captures `theirs` in the strictest mode. The capture must end
+/// well and hold nothing. It is ended even if `body` fails, or it would fail later cases too.
+fn during_their_capture(fx: &Fixture, theirs: &Stream, body: impl FnOnce() -> Outcome) -> Outcome {
+    const GLOBAL: i32 = 0;
+    let handle = theirs.cuda_handle()?;
+    // SAFETY: as declared in `cuda.h`.
     let begin = |()| unsafe { cu!(cuStreamBeginCapture_v2(handle => Handle, GLOBAL => i32)) };
     fx.stream.access((), begin)?;
-    assert_refused(kept.fill(2), "another library is capturing");
-    assert_refused(theirs.capture((), |_, ()| Ok(())), "another library is capturing");
-    assert_refused(UntypedAllocator::new(&fx.pool).allocate(&theirs, 4), "another library");
-    drop(doomed);
-    assert_eq!(fx.alloc::<u32>().filled(16 * MIB, 3)?.read(0)?, 3);
-    // SAFETY: as declared in `cuda.h`.
-    fx.stream.access((), |()| unsafe {
-        let mut graph = null_mut();
+    let outcome = catching(body);
+    // SAFETY: as declared in `cuda.h`. Given no list, `cuGraphGetNodes` only counts.
+    let nodes = fx.stream.access((), |()| unsafe {
+        let (mut graph, mut nodes) = (null_mut(), 0);
         cu!(cuStreamEndCapture(handle => Handle, &mut graph => *mut Handle));
+        cu!(cuGraphGetNodes(graph => Handle, null_mut() => *mut Handle, &mut nodes => *mut usize));
         cu!(cuGraphDestroy(graph => Handle));
+        nodes
+    })?;
+    assert_eq!(nodes, 0, "our work is in their graph");
+    outcome
+}
+
+fn another_librarys_capture_is_refused_and_ends_well(fx: &Fixture) -> Outcome {
+    let theirs = wrapped_stream(fx)?;
+    let mut kept = fx.alloc_on::<u32>(&theirs).filled(LEN, 1)?;
+    let doomed: DeviceBox<MaybeUninit<u32>> = fx.alloc_on(&theirs).uninit(LEN)?;
+    during_their_capture(fx, &theirs, || {
+        assert_refused(kept.fill(2), "another library is capturing");
+        assert_refused(theirs.capture((), |_, ()| Ok(())), "another library is capturing");
+        assert_refused(UntypedAllocator::new(&fx.pool).allocate(&theirs, 4), "another library");
+        drop(doomed);
+        assert_eq!(fx.alloc::<u32>().filled(16 * MIB, 3)?.read(0)?, 3);
+        Ok(())
+    })?;
+    assert_same(&kept.to_vec()?, &[1; LEN], "the array");
+    Ok(())
+}
+
+fn drop_and_trim_spare_another_librarys_capture_and_leak_nothing(fx: &Fixture) -> Outcome {
+    // Runs the clean-up that earlier cases have left on the device.
+    fx.pool.trim()?;
+    let theirs = wrapped_stream(fx)?;
+    let words = fx.alloc_on::<u32>(&theirs);
+    // The large one leaves a whole chunk, or whole pages, for `trim` to try to give back.
+    let (kept, large, shared) =
+        (words.filled(LEN, 1)?, words.zeroed(4 * MIB)?, words.filled(LEN, 2)?);
+    assert_eq!(shared.on(&fx.stream).read(0)?, 2);
+
+    during_their_capture(fx, &theirs, || {
+        drop((large, shared));
+        assert_refused(fx.pool.trim(), "another library is capturing");
+        assert_eq!(fx.pool.stats().live_bytes, 4 * LEN);
+        Ok(())
     })?;
 
-    assert_same(&kept.to_vec()?, &[1; LEN], "the array");
+    // A drop that failed would be reported here.
+    theirs.synchronize()?;
+    assert_same(&kept.to_vec()?, &[1; LEN], "the array that was kept");
+    drop(kept);
+    fx.pool.trim()?;
+    let stats = fx.pool.stats();
+    assert_eq!((stats.live_bytes, stats.reserved_bytes), (0, 0));
+    assert_eq!(stats.driver_reserved_bytes.unwrap_or(0), 0);
     Ok(())
 }
 
