@@ -3,10 +3,13 @@
 //! Each is a device and a shared core. A core never refers to the device, so the device can own
 //! the cores of its default stream and pool without a cycle.
 
+mod current;
+#[cfg(feature = "opencl")]
+mod discovery;
 mod open;
 mod pool;
-mod runtime;
 mod stream;
+mod timer;
 mod watch;
 
 use std::{
@@ -15,8 +18,15 @@ use std::{
     sync::{Arc, OnceLock, Weak},
 };
 
+#[cfg(feature = "opencl")]
+pub use self::discovery::DeviceType;
 pub(crate) use self::watch::{Entry, Origin};
-pub use self::{pool::*, runtime::*, stream::Stream, watch::LiveArrays};
+pub use self::{
+    pool::{Pool, PoolBuilder},
+    stream::Stream,
+    timer::{Timer, Timing},
+    watch::LiveArrays,
+};
 use crate::{
     backend::{DeviceInfo, Driver, MemoryInfo, Priority, host},
     error::Result,
@@ -70,13 +80,13 @@ impl Device {
         self.id().ordinal
     }
 
-    /// What it is, and its limits for kernels.
+    /// What it is, and its limits for kernels. Does not wait.
     pub fn info(&self) -> Result<DeviceInfo> {
         fork::check()?;
         self.driver().info()
     }
 
-    /// Its free and total memory, as the driver counts them.
+    /// Its free and total memory, as the driver counts them. Does not wait.
     pub fn memory_info(&self) -> Result<MemoryInfo> {
         fork::check()?;
         self.driver().memory_info()
@@ -88,6 +98,7 @@ impl Device {
     }
 
     /// A new stream, which is ordered with no other except through the arrays that they share.
+    /// Does not wait.
     pub fn new_stream(&self) -> Result<Stream> {
         self.new_stream_with_priority(Priority::Normal)
     }
@@ -99,6 +110,7 @@ impl Device {
     }
 
     /// A stream that all users of the device share. It is an ordinary one, not CUDA's null stream.
+    /// Does not wait.
     pub fn default_stream(&self) -> Result<Stream> {
         fork::check()?;
         let core = match self.0.default_stream.get() {

@@ -36,7 +36,7 @@ fn boxes_start_with_their_values(fx: &Fixture) -> Outcome {
     }
     assert_eq!(PinnedBox::<()>::zeroed(&fx.device, 5)?.as_slice()?.len(), 5);
     let mut room = PinnedBox::<u16>::uninit(&fx.device, 1)?;
-    room.as_uninit_slice()?[0].write(4);
+    room.as_uninit_slice_mut()?[0].write(4);
     // SAFETY: its one element has been written.
     assert_eq!(unsafe { room.assume_init() }.as_slice()?, [4]);
     Ok(())
@@ -124,7 +124,7 @@ fn warm_box_makes_no_call(fx: &Fixture) -> Outcome {
 
 fn limit_is_kept_and_what_fits_is_served(fx: &Fixture) -> Outcome {
     let (limit, new) = (5 * MIB, |bytes| PinnedBox::<u8>::uninit(&fx.device, bytes));
-    fx.device.set_pinned_limit(limit)?;
+    fx.device.set_pinned_limit(limit);
     let mut small = new(MIB)?;
     assert_error!(
         new(limit),
@@ -135,7 +135,7 @@ fn limit_is_kept_and_what_fits_is_served(fx: &Fixture) -> Outcome {
     small.init_from(&fx.alloc().zeroed(MIB)?)?;
     drop(small);
     drop(new(limit)?);
-    assert_eq!(fx.device.pinned_stats()?.peak_reserved_bytes, limit);
+    assert_eq!(fx.device.pinned_stats().peak_reserved_bytes, limit);
     fx.device.trim_pinned()?;
     assert_eq!(fx.simulator().counts().pinned_bytes, 0);
     Ok(())
