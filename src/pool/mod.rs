@@ -35,7 +35,7 @@ mod supply;
 pub(crate) use self::{
     alarm::Alarm,
     arenas::Pool,
-    blocks::{Blocks, Id as BlockId},
+    blocks::{Blocks, Fit, Id as BlockId},
     checked::Checker,
     lease::{Block, Lease},
     options::Options,

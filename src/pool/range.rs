@@ -40,6 +40,7 @@ impl AddressRange {
 
     pub(super) fn new(pages: Pages, blocks: &mut Blocks) -> Self {
         let hole = blocks.add_span(pages.base(), pages.size());
+        blocks.set_frontier(Some(hole));
         Self { pages, first: hole, holes: BTreeMap::from([(0, hole)]), held: 0 }
     }
 
@@ -49,6 +50,7 @@ impl AddressRange {
 
     /// The fewest pages, at the start of some hole, that would make a free block of `size`.
     pub(super) fn plan(&self, blocks: &Blocks, size: usize) -> Option<Range<usize>> {
+        let size = blocks.rounded(size);
         let plans = self.holes.iter().filter_map(|(&start, &hole)| {
             let ((before, after), gap) = (blocks.free_around(hole), blocks.size(hole));
             let missing =
@@ -64,7 +66,12 @@ impl AddressRange {
         if blocks.size(hole) > mapped.len() {
             self.holes.insert(mapped.end, blocks.split(hole, mapped.len()));
         }
+        self.move_frontier(blocks);
         self.restore(blocks, hole);
+    }
+
+    fn move_frontier(&self, blocks: &mut Blocks) {
+        blocks.set_frontier(self.holes.last_key_value().map(|(_, &hole)| hole));
     }
 
     /// Takes pieces that are wholly free, until they add up to `wanted` bytes. Each is one block.
@@ -111,6 +118,7 @@ impl AddressRange {
             }
             _ => _ = self.holes.insert(offsets.start, id),
         }
+        self.move_frontier(blocks);
     }
 
     /// Where a block of this range is.

@@ -10,7 +10,7 @@ use crate::{
     error::{Error, Result},
     fork,
     order::{Chore, Point, Reaper},
-    pool::{BlockId, Blocks},
+    pool::{BlockId, Blocks, Fit},
     sync::Mutex,
 };
 
@@ -50,7 +50,6 @@ struct Slabs {
     state: Mutex<State>,
 }
 
-#[derive(Default)]
 struct State {
     blocks: Blocks,
     slabs: Vec<Slab>,
@@ -67,8 +66,9 @@ struct Slab {
 
 impl PinnedPool {
     pub(super) fn new(driver: &Arc<dyn Driver>, reaper: &Arc<Reaper>) -> Self {
-        let mut state = State::default();
-        state.stats.limit = host::total_memory().map_or(FALLBACK_LIMIT, |total| total / 2);
+        let limit = host::total_memory().map_or(FALLBACK_LIMIT, |total| total / 2);
+        let stats = PinnedStats { limit, ..PinnedStats::default() };
+        let state = State { blocks: Blocks::new(Fit::Good), slabs: Vec::new(), stats };
         let slabs = Slabs { driver: Arc::clone(driver), state: Mutex::new(state) };
         Self { slabs: Arc::new(slabs), reaper: Arc::clone(reaper) }
     }

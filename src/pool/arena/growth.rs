@@ -13,6 +13,9 @@ use crate::{
 const SMALL_CHUNK: usize = 2 << 20;
 const LARGE_CHUNK: usize = 8 << 20;
 
+/// PyTorch's rounding. With that, large blocks land just where its expandable segments put them.
+const MAPPED_UNIT: usize = 512;
+
 /// Under a limit, no chunk is made larger than this share of it unless the request is.
 const SHARE_OF_LIMIT: usize = 16;
 
@@ -28,12 +31,11 @@ impl Arena {
     }
 
     /// Gets memory for a request in the way of the pool's strategy.
+    #[inline]
     pub(in crate::pool) fn grow(&self, size: usize) -> Result<Extent> {
         match self.supply.options.strategy {
             Strategy::Direct => self.allocate_whole(size),
-            Strategy::Cached => {
-                Ok(self.add_chunk(self.allocate_whole(self.chunk_size(size))?, None, size))
-            }
+            Strategy::Cached => self.allocate_chunk(size),
             Strategy::Mapped => self.map(size),
         }
     }
@@ -68,8 +70,13 @@ impl Arena {
         Ok(Some(self.add_chunk(loan, Some(Arc::clone(lender)), size)))
     }
 
+    #[inline]
     fn allocate_whole(&self, size: usize) -> Result<Extent> {
         Ok(Extent { slot: Slot::Whole, addr: self.supply.allocate(&self.timeline, size)?, size })
+    }
+
+    fn allocate_chunk(&self, size: usize) -> Result<Extent> {
+        Ok(self.add_chunk(self.allocate_whole(self.chunk_size(size))?, None, size))
     }
 
     /// Adds a chunk, and takes its first `size` bytes.
@@ -90,7 +97,11 @@ impl Arena {
             Some(range) => range,
             none => {
                 let pages = AddressRange::reserve(&self.supply, size)?;
-                none.insert(AddressRange::new(pages, self.hot.lock().blocks(class)))
+                let mut hot = self.hot.lock();
+                if class == Class::Large {
+                    hot.blocks(class).set_unit(MAPPED_UNIT);
+                }
+                none.insert(AddressRange::new(pages, hot.blocks(class)))
             }
         };
         // More than one round only if another thread takes the free block that the plan extends.

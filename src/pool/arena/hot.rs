@@ -4,12 +4,11 @@ use super::{Class, Extent, Slot};
 use crate::{
     backend::Addr,
     pool::{
-        blocks::{Blocks, Id},
+        blocks::{Blocks, Fit, Id},
         stats::Tally,
     },
 };
 
-#[derive(Default)]
 pub(in crate::pool) struct Hot {
     pub tally: Tally,
     last: Last,
@@ -26,6 +25,14 @@ enum Last {
     None,
     Taken(Class, Id),
     Freed(Class, Id, Addr, usize),
+}
+
+impl Default for Hot {
+    fn default() -> Self {
+        // By `Class`. Large blocks are few, and their placing decides the footprint.
+        let blocks = [Fit::Good, Fit::Best].map(Blocks::new);
+        Self { tally: Tally::default(), last: Last::None, blocks }
+    }
 }
 
 impl Hot {

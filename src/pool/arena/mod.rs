@@ -29,7 +29,7 @@ impl Class {
 
     #[inline]
     pub(super) fn of(size: usize) -> Self {
-        if size < 1 << 20 { Self::Small } else { Self::Large }
+        if size <= 1 << 20 { Self::Small } else { Self::Large }
     }
 }
 

@@ -10,12 +10,15 @@ const FRACTION_BITS: u32 = 5;
 const BINS: usize = 2048;
 const WORDS: usize = BINS / 64;
 
-/// The size as a small float, rounded down. Never 0 for the size of a block.
+/// Below the bin of any size, so that no search upwards finds it. Bin 0 stays empty.
+pub(super) const LAST_RESORT: u16 = 1;
+
+/// The size of a block as a small float, rounded down.
 #[inline]
 pub(super) fn bin_of(size: usize) -> u16 {
     let units = size / ALIGN;
     let exponent = (units | 1 << FRACTION_BITS).ilog2() - FRACTION_BITS;
-    (exponent << FRACTION_BITS) as u16 + (units >> exponent) as u16
+    LAST_RESORT + (exponent << FRACTION_BITS) as u16 + (units >> exponent) as u16
 }
 
 pub(super) struct Bins {

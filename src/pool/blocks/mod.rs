@@ -10,8 +10,8 @@ mod tests;
 
 use std::ops::{Index, IndexMut};
 
-use self::bins::{Bins, bin_of};
-use crate::backend::Addr;
+use self::bins::{Bins, LAST_RESORT, bin_of};
+use crate::backend::{ALIGN, Addr};
 
 /// Names a block. The first block of a span keeps its name through every split and merge.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,22 +54,62 @@ impl IndexMut<Id> for Nodes {
     }
 }
 
-/// Blocks whose sizes are positive multiples of [`ALIGN`](crate::backend::ALIGN).
+/// Which free block serves a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fit {
+    /// The one freed last in the tightest bin, which takes no search.
+    Good,
+    /// The smallest, and of those the lowest. To keep the time constant, only the first
+    /// [`SORTED`] blocks of a bin are in that order.
+    Best,
+}
+
+const SORTED: usize = 16;
+
+/// Blocks whose sizes are positive multiples of [`ALIGN`].
 pub(crate) struct Blocks {
     nodes: Nodes,
     unused: Id,
+    fit: Fit,
+    /// A power of two that requests are rounded up to.
+    unit: usize,
+    /// A taken block that its span will grow into.
+    frontier: Option<Id>,
     bins: Bins,
 }
 
-impl Default for Blocks {
-    fn default() -> Self {
-        Self { nodes: Nodes(vec![Node::default()]), unused: NONE, bins: Bins::default() }
-    }
-}
-
 impl Blocks {
+    pub(crate) fn new(fit: Fit) -> Self {
+        let (nodes, bins) = (Nodes(vec![Node::default()]), Bins::default());
+        Self { nodes, unused: NONE, fit, unit: ALIGN, frontier: None, bins }
+    }
+
+    /// Rounds later requests up to `unit`, a power of two that is at least [`ALIGN`].
+    pub(super) fn set_unit(&mut self, unit: usize) {
+        self.unit = unit;
+    }
+
+    /// How much a request for `size` takes.
+    #[inline]
+    pub(super) fn rounded(&self, size: usize) -> usize {
+        (size + self.unit - 1) & !(self.unit - 1)
+    }
+
+    /// Makes the free block before `frontier` serve only what no other can. It is the one that
+    /// can grow, so what is placed there is in the way of every larger request.
+    pub(super) fn set_frontier(&mut self, frontier: Option<Id>) {
+        self.frontier = frontier;
+        for id in [self.bins.first(LAST_RESORT), frontier.map_or(NONE, |id| self.nodes[id].left)] {
+            if self.is_free(id) {
+                self.claim(id);
+                self.list(id);
+            }
+        }
+    }
+
     /// Takes `size` bytes from the start of a free block. Fails only if none is large enough.
     pub(crate) fn take(&mut self, size: usize) -> Option<Id> {
+        let size = self.rounded(size);
         let id = self.find(size)?;
         self.claim(id);
         self.shrink(id, size);
@@ -96,17 +136,13 @@ impl Blocks {
     fn find(&self, size: usize) -> Option<Id> {
         // The request's own bin holds the tightest fits, and perhaps some that fall just short.
         let bin = bin_of(size);
-        let first = self.bins.first(bin);
-        if self.nodes[first].size >= size {
-            return Some(first);
-        }
-        self.bins.first_above(bin).or_else(|| self.search(bin, size))
-    }
-
-    /// The last resort before the arena grows, and the one step that is not constant time.
-    #[cold]
-    fn search(&self, bin: u16, size: usize) -> Option<Id> {
-        self.listed_in(bin).find(|&id| self.size(id) >= size)
+        let fits = |&id: &Id| self.size(id) >= size;
+        let tight = |depth| self.listed_in(bin).take(depth).find(fits);
+        tight(if self.fit == Fit::Best { SORTED } else { 1 })
+            .or_else(|| self.bins.first_above(bin))
+            .or_else(|| Some(self.bins.first(LAST_RESORT)).filter(fits))
+            // The one step that is not constant time, taken only where the arena would grow.
+            .or_else(|| tight(usize::MAX))
     }
 
     /// Adds a span of one taken block.
@@ -191,7 +227,8 @@ impl Blocks {
     }
 
     pub(crate) fn largest_free(&self) -> usize {
-        self.listed_in(self.bins.highest()).map(|id| self.size(id)).max().unwrap_or(0)
+        let highest = self.listed_in(self.bins.highest()).chain(self.listed_in(LAST_RESORT));
+        highest.map(|id| self.size(id)).max().unwrap_or(0)
     }
 
     #[inline]
@@ -210,11 +247,23 @@ impl Blocks {
 
     #[inline(always)]
     fn list(&mut self, id: Id) {
+        let Node { size, right, .. } = self.nodes[id];
+        let bin = if Some(right) == self.frontier { LAST_RESORT } else { bin_of(size) };
+        let previous = if self.fit == Fit::Best { self.last_before(id, bin) } else { NONE };
+        let next = match previous {
+            NONE => self.bins.push(bin, id),
+            _ => std::mem::replace(&mut self.nodes[previous].next, id),
+        };
         let node = &mut self.nodes[id];
-        let bin = bin_of(node.size);
-        let next = self.bins.push(bin, id);
-        (node.bin, node.previous, node.next) = (bin, NONE, next);
+        (node.bin, node.previous, node.next) = (bin, previous, next);
         self.nodes[next].previous = id;
+    }
+
+    /// The block of `bin` that `id` belongs after in the order of [`Fit::Best`].
+    fn last_before(&self, id: Id, bin: u16) -> Id {
+        let rank = |id| (self.size(id), self.addr(id).offset);
+        let before = self.listed_in(bin).take(SORTED).take_while(|&other| rank(other) < rank(id));
+        before.last().unwrap_or(NONE)
     }
 
     #[inline(always)]

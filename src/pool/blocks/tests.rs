@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::{Blocks, Id, bins::bin_of};
+use super::{
+    Blocks, Fit, Id,
+    bins::{LAST_RESORT, bin_of},
+};
 use crate::backend::{ALIGN, Addr};
 
 struct Span {
@@ -34,9 +37,9 @@ fn random_use_never_overlaps_serves_what_fits_and_merges_back() {
     for seed in 0..60 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let bits = [4, 12, 40][seed as usize % 3];
-        let mut blocks = Blocks::default();
+        let mut blocks = Blocks::new([Fit::Good, Fit::Best][seed as usize % 2]);
         let mut spans: Vec<Span> = Vec::new();
-        let mut live = Vec::new();
+        let (mut live, mut frontier) = (Vec::new(), None);
         for _ in 0..1000 {
             if live.is_empty() || rng.u8(0..100) < 55 {
                 let size = size_up_to(&mut rng, bits);
@@ -53,8 +56,14 @@ fn random_use_never_overlaps_serves_what_fits_and_merges_back() {
                     blocks.free(first);
                     spans.push(Span { first, size, taken: BTreeMap::new() });
                 }
+            } else if rng.u8(0..10) == 0 {
+                frontier = rng.choice(&live).map(|&(id, _)| id);
+                blocks.set_frontier(frontier);
             } else {
                 let (id, addr) = live.swap_remove(rng.usize(..live.len()));
+                if frontier == Some(id) {
+                    blocks.set_frontier(None);
+                }
                 blocks.free(id);
                 spans[addr.buffer].taken.remove(&addr.offset);
             }
@@ -64,6 +73,7 @@ fn random_use_never_overlaps_serves_what_fits_and_merges_back() {
             assert_eq!(found, expected, "seed {seed}");
             assert_eq!(blocks.largest_free(), expected.into_iter().max().unwrap_or(0));
         }
+        blocks.set_frontier(None);
         for (id, _) in live {
             blocks.free(id);
         }
@@ -75,18 +85,38 @@ fn random_use_never_overlaps_serves_what_fits_and_merges_back() {
 }
 
 #[test]
-fn bins_rise_with_size_from_one_to_the_largest() {
+fn best_fit_takes_the_smallest_then_the_lowest_and_the_frontiers_neighbour_last() {
+    // All in one bin, with a taken block after each.
+    let sizes = [1003, 1001, 1002, 1001, 1000].map(|units| units * ALIGN);
+    for seed in 0..20 {
+        let mut blocks = Blocks::new(Fit::Best);
+        let span = blocks.add_span(Addr::default(), 1 << 30);
+        blocks.free(span);
+        let pairs = sizes.map(|size| (blocks.take(size).unwrap(), blocks.take(ALIGN).unwrap()));
+        blocks.take(blocks.largest_free()).unwrap();
+        let mut order = pairs;
+        fastrand::Rng::with_seed(seed).shuffle(&mut order);
+        order.into_iter().for_each(|(id, _)| _ = blocks.free(id));
+        blocks.set_frontier(Some(pairs[4].1));
+
+        let taken = sizes.map(|_| blocks.take(1000 * ALIGN).unwrap());
+        assert_eq!(taken, [1, 3, 2, 0, 4].map(|i| pairs[i].0), "seed {seed}");
+    }
+}
+
+#[test]
+fn bins_rise_with_size() {
     let sizes =
         (0..55).flat_map(|shift| (64..128).map(move |n| ((n as u128) << shift >> 6) as usize));
     let bins: Vec<u16> = sizes.map(|units| bin_of(units * ALIGN)).collect();
     assert!(bins.is_sorted());
-    assert_eq!(bins[0], 1);
+    assert_eq!(bins[0], LAST_RESORT + 1);
     assert!(bin_of(usize::MAX) < 2048);
 }
 
 #[test]
 fn steady_use_adds_no_nodes() {
-    let mut blocks = Blocks::default();
+    let mut blocks = Blocks::new(Fit::Good);
     let span = blocks.add_span(Addr::default(), 1 << 20);
     blocks.free(span);
     for _ in 0..100 {
