@@ -76,6 +76,7 @@ impl Storage {
         }
     }
 
+    #[inline]
     pub(super) fn allocate_bytes(lease: &Lease<Home>, bytes: usize) -> Result<Self> {
         Ok(Self { block: lease.allocate(bytes)?, extra: None })
     }

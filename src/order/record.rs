@@ -118,9 +118,13 @@ impl Record {
     }
 
     /// The uses that `home` is not already sure to come after.
+    #[inline]
     pub(crate) fn take_foreign(&mut self, home: &Timeline) -> Vec<Point> {
-        let uses = std::mem::take(self.uses.get_mut());
-        uses.into_iter().rev().map(|u| u.point).filter(|point| !home.follows(point)).collect()
+        let uses = self.uses.get_mut();
+        if uses.is_empty() {
+            return Vec::new();
+        }
+        uses.drain(..).rev().map(|u| u.point).filter(|point| !home.follows(point)).collect()
     }
 
     pub(super) fn note(&self, point: Point, range: Range<usize>, mode: Mode) {

@@ -107,6 +107,7 @@ impl Timeline {
     }
 
     /// Counts something that has been enqueued.
+    #[inline]
     pub(crate) fn count(&self) -> u64 {
         self.issued.fetch_add(1, AcqRel) + 1
     }

@@ -83,6 +83,7 @@ impl<O> Lease<O> {
     }
 
     /// A block of `bytes`, at most `isize::MAX`, that is free in the order of the lease's stream.
+    #[inline]
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Block<O>> {
         let Tenant { arena, pool, .. } = self.tenant();
         if pool.caches()
@@ -247,16 +248,8 @@ impl<O> Block<O> {
             Slot::Part(..) => foreign.is_empty(),
             Slot::Whole => foreign.is_empty() && arena.timeline.queue().check_ready().is_ok(),
         };
-        let result = if can_free {
-            arena.free(extent)
-        } else {
-            // Marked now, for a mark made later would cover work that has nothing to do with it.
-            // A stream that another library is capturing can only be marked later.
-            let mut ready = foreign.iter().filter(|p| p.timeline().queue().check_ready().is_ok());
-            let marked = ready.try_for_each(|point| point.hand_over().map(drop));
-            arena.park(extent, foreign);
-            marked
-        };
+        let result =
+            if can_free { arena.free(extent) } else { arena.mark_and_park(extent, foreign) };
         result.unwrap_or_else(|error| arena.timeline.report(error));
         let counted = (!matches!(self.slot, Slot::None)).then_some(self.bytes);
         // SAFETY: only the block's drop calls this, and the lease is in a `ManuallyDrop`.

@@ -29,6 +29,7 @@ struct Gauge {
 }
 
 impl Gauge {
+    #[inline]
     fn note_peak(&self, value: usize) {
         if value > self.peak.load(Relaxed) {
             self.peak.fetch_max(value, Relaxed);
@@ -91,6 +92,7 @@ impl Supply {
     }
 
     /// Counts `bytes` against the limit, then lets `acquire` get them.
+    #[inline]
     fn charge<R>(&self, bytes: usize, acquire: impl FnOnce() -> Result<R>) -> Result<R> {
         let limit = self.options.limit.unwrap_or(usize::MAX);
         let add = |now: usize| now.checked_add(bytes).filter(|&sum| sum <= limit);
@@ -102,12 +104,14 @@ impl Supply {
             .inspect_err(|_| _ = self.reserved.now.fetch_sub(bytes, Relaxed))
     }
 
+    #[inline]
     fn refund(&self, bytes: usize, release: impl FnOnce() -> Result<()>) -> Result<()> {
         self.frees.fetch_add(1, Relaxed);
         release().inspect(|()| _ = self.reserved.now.fetch_sub(bytes, Relaxed))
     }
 
     /// Memory that is free in the order of `timeline`.
+    #[inline]
     pub(super) fn allocate(&self, timeline: &Timeline, bytes: usize) -> Result<Addr> {
         timeline.queue().check_ready()?;
         let addr = self.charge(bytes, || self.heap.allocate(timeline.queue(), bytes))?;
@@ -117,6 +121,7 @@ impl Supply {
 
     /// # Safety
     /// As for [`Heap::free`], on the queue of `timeline`.
+    #[inline]
     pub(super) unsafe fn free(&self, timeline: &Timeline, addr: Addr, bytes: usize) -> Result<()> {
         timeline.queue().check_ready()?;
         // SAFETY: the caller's promise.

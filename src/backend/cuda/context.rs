@@ -50,18 +50,17 @@ impl Context {
         self.enqueue(|api| relaxed(api, calls))
     }
 
-    /// As [`call`](Self::call), for one call that can find its context through its stream. On a
-    /// thread with no context, that saves two switches. Drivers promise neither that nor how
-    /// they would refuse, so a call that fails, unless for lack of memory, is made again.
+    /// As [`call`](Self::call), for one call that can find its context through its stream, whatever
+    /// the thread's is. That saves three calls. Drivers promise neither that nor how they would
+    /// refuse, so a call that fails, unless for lack of memory, is made again in this context.
     #[inline]
     pub(super) fn call_on_stream<T>(&self, call: impl Fn(&Api) -> Status<T>) -> Result<T> {
-        if self.current().is_ok_and(|current| current == self.handle || current.0 == 0) {
-            match relaxed(self.api, &call) {
-                Err(Failure { code, .. }) if code != code::OUT_OF_MEMORY => {}
-                status => return status.map_err(|failure| self.error(failure)),
-            }
-        }
-        self.call(call)
+        relaxed(self.api, &call).or_else(|failure| self.call_again(failure, &call))
+    }
+
+    #[cold]
+    fn call_again<T>(&self, failure: Failure, call: &dyn Fn(&Api) -> Status<T>) -> Result<T> {
+        if failure.code == code::OUT_OF_MEMORY { Err(self.error(failure)) } else { self.call(call) }
     }
 
     /// Destroys a handle from a `Drop`, where a failure can only be logged.

@@ -128,12 +128,10 @@ pub(super) unsafe fn read(stream: &Stream, dst: &mut RawBytes, src: Addr) -> Res
 
 /// A graph would keep the slice's address, and use it at every launch.
 fn refuse_capture(stream: &Stream) -> Result<()> {
-    if stream.is_capturing()? {
-        let what = "copying a host slice while the stream is captured into a graph: \
-                    copy before or after the capture, or use pinned memory";
-        return Err(Error::unsupported(stream.context.id, what));
-    }
-    Ok(())
+    stream.refuse_if_capturing(
+        "copying a host slice while the stream is captured into a graph: \
+         copy before or after the capture, or use pinned memory",
+    )
 }
 
 /// Calls `copy` with the offset and size of each piece of a host range, then waits for the stream.

@@ -101,6 +101,12 @@ impl Stream {
         let _ = self.synchronize();
     }
 
+    /// Fails if it [is capturing](Self::is_capturing), with the error that `what` is not supported.
+    #[inline(never)]
+    pub(super) fn refuse_if_capturing(&self, what: &str) -> Result<()> {
+        if self.is_capturing()? { Err(Error::unsupported(self.context.id, what)) } else { Ok(()) }
+    }
+
     /// Whether work enqueued now would join a graph, or ruin one, in place of running.
     pub(super) fn is_capturing(&self) -> Result<bool> {
         self.context.enqueue(|api| {
@@ -207,14 +213,9 @@ impl Queue for Stream {
     }
 
     fn check_ready(&self) -> Result<()> {
-        if self.owner.is_some() && self.is_capturing()? {
-            return Err(Error::unsupported(
-                self.context.id,
-                "work on a stream that another library is capturing into a graph: \
-                 end the capture first, or use another stream",
-            ));
-        }
-        Ok(())
+        let what = "work on a stream that another library is capturing into a graph: \
+                    end the capture first, or use another stream";
+        if self.owner.is_some() { self.refuse_if_capturing(what) } else { Ok(()) }
     }
 }
 

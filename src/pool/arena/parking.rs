@@ -61,7 +61,17 @@ impl Arena {
         self.cold.lock().parked.push(Entry { extent, until, _errand: Errand::new() });
     }
 
+    /// Parks a dropped block, and marks its last uses: a mark made later would cover work that has
+    /// nothing to do with it. A stream that another library is capturing can only be marked later.
+    pub(in crate::pool) fn mark_and_park(&self, extent: Extent, until: Vec<Point>) -> Result<()> {
+        let mut ready = until.iter().filter(|point| point.timeline().queue().check_ready().is_ok());
+        let marked = ready.try_for_each(|point| point.hand_over().map(drop));
+        self.park(extent, until);
+        marked
+    }
+
     /// Frees a block in the order of this stream. If the driver refuses, parks it for another try.
+    #[inline]
     pub(in crate::pool) fn free(&self, extent: Extent) -> Result<()> {
         match extent.slot {
             Slot::None => {}
@@ -127,7 +137,7 @@ impl Arena {
 
     /// Serves a request from parked blocks if they are idle, or too many.
     pub(in crate::pool) fn reuse(&self, size: usize) -> Result<Option<Extent>> {
-        if !Errand::any() || self.cold.lock().parked.is_empty() {
+        if self.cold.lock().parked.is_empty() {
             return Ok(None);
         }
         self.collect()?;

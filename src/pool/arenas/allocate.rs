@@ -7,6 +7,7 @@ use crate::{
     backend::host,
     error::{Bytes, Error, Result},
     fork,
+    order::Errand,
     pool::{
         Pages,
         arena::{Arena, Class, Extent},
@@ -15,17 +16,14 @@ use crate::{
 
 impl Pool {
     /// Serves a request for which `arena` has no free block.
+    ///
+    /// Inlined down to the back end, as is a free, since under `Direct` every request comes this way.
+    #[inline]
     pub(in crate::pool) fn allocate(&self, arena: &Arc<Arena>, size: usize) -> Result<Extent> {
-        if let Some(extent) = arena.reuse(size)? {
+        if (self.caches() || Errand::any())
+            && let Some(extent) = self.find_spare(arena, size)?
+        {
             return Ok(extent);
-        }
-        if self.caches() {
-            // Its free chunks are all too small, and the driver can put them together.
-            arena.shed_class(Class::of(size))?;
-            let spares = self.spares();
-            if let Some(extent) = borrow(arena, &spares, &[arena.chunk_size(size), size])? {
-                return Ok(extent);
-            }
         }
         match arena.grow(size) {
             Err(Error::OutOfMemory { .. }) => {
@@ -33,6 +31,17 @@ impl Pool {
             }
             result => result,
         }
+    }
+
+    /// Serves a request from what the pool already has: parked blocks, or another arena's loan.
+    fn find_spare(&self, arena: &Arc<Arena>, size: usize) -> Result<Option<Extent>> {
+        let parked = arena.reuse(size)?;
+        if parked.is_some() || !self.caches() {
+            return Ok(parked);
+        }
+        // Its free chunks are all too small, and the driver can put them together.
+        arena.shed_class(Class::of(size))?;
+        borrow(arena, &self.spares(), &[arena.chunk_size(size), size])
     }
 
     /// Serves a request from wherever there is room, however tight the fit.
@@ -51,6 +60,7 @@ impl Pool {
 
     /// Makes room for `attempt`: first in stream order, and only then by waiting for the device.
     #[cold]
+    #[inline(never)]
     pub(in crate::pool) fn recover<R>(
         &self,
         arena: &Arena,

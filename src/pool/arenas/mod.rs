@@ -86,6 +86,7 @@ impl Pool {
     }
 
     /// Whether its arenas can have free blocks.
+    #[inline]
     pub(crate) fn caches(&self) -> bool {
         self.options().strategy != Strategy::Direct
     }
