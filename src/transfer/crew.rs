@@ -30,8 +30,8 @@ pub(super) fn withdraw(batch: &Arc<Batch>) {
     crew().batches.retain(|posted| !Arc::ptr_eq(posted, batch));
 }
 
-/// Wakes or starts one thread, if `batch` could use it. None need come: a batch's owner does the
-/// work itself while it is alone.
+/// Wakes the threads or starts one more, if `batch` could use it. None need come: a batch's owner
+/// does the work itself while it is alone.
 pub(super) fn call_for(batch: &Batch) {
     if !batch.needs_help() {
         return;
@@ -39,7 +39,7 @@ pub(super) fn call_for(batch: &Batch) {
     let mut crew = crew();
     if crew.sleeping > 0 {
         drop(crew);
-        WANTED.notify_one();
+        WANTED.notify_all();
     } else if crew.threads < batch.seats() {
         let number = crew.threads;
         match thread::Builder::new().name("streambox-copy".into()).spawn(move || serve(number)) {
@@ -52,7 +52,7 @@ pub(super) fn call_for(batch: &Batch) {
 fn serve(number: usize) -> ! {
     loop {
         let batch = next_batch();
-        // Waking is slow, so the threads wake each other, as a tree.
+        // Starting a thread is slow, so the threads start each other, as a tree.
         call_for(&batch);
         call_for(&batch);
         batch.help(number);

@@ -5,6 +5,7 @@
 //! | `pageable` | chooses between the driver's own copy and staging |
 //! | `staging` | moves a long copy piece by piece through pinned memory |
 //! | `team`, `crew` | share the host's part of that among threads |
+//! | `uncached` | writes its last pieces past the cache |
 //! | `pinned` | a device's pool of pinned memory |
 //! | `registry` | pins memory that the user already has, and splits copies at its edges |
 
@@ -14,6 +15,7 @@ mod pinned;
 mod registry;
 mod staging;
 mod team;
+mod uncached;
 
 use std::{
     collections::VecDeque,

@@ -7,8 +7,9 @@
 use std::{collections::VecDeque, ops::Range};
 
 use super::{
-    Direction, PinnedBlock, Transfer, copy,
+    Direction, Format, PinnedBlock, Transfer, copy,
     team::{SLOTS, Team},
+    uncached,
 };
 use crate::{
     backend::Addr,
@@ -93,15 +94,23 @@ impl<'a> Ring<'a> {
     /// # Safety
     /// As for [`Transfer::run`].
     pub(super) unsafe fn run(mut self, threads: usize) -> Result<()> {
-        let Self { pieces, base, slot_bytes, .. } = self;
+        let Self { pieces, base, slots, slot_bytes, .. } = self;
         let Transfer { host, format, direction, .. } = *self.transfer;
         let work = move |slot: usize, piece| {
             let range = pieces.get(piece);
             let (host, slot) =
                 (host.add(range.start * format.host_size()), base.add(slot * slot_bytes));
+            // The link reads the last round of slots after the threads have gone to sleep.
+            let is_last_round = piece + slots >= pieces.count();
             // SAFETY: the piece is within the host's range and fits the slot. Pieces are disjoint, and
             // a slot is offered only while the device is not using it.
-            unsafe { format.translate(direction, host, slot, range.len()) }
+            unsafe {
+                if is_last_round && (direction, format) == (Direction::Up, Format::Bytes) {
+                    uncached::copy(host.as_ptr(), slot.as_ptr(), range.len())
+                } else {
+                    format.translate(direction, host, slot, range.len())
+                }
+            }
         };
         // SAFETY: the caller's promise.
         Team::run(threads, &work, |team| unsafe { self.circulate(team) })
