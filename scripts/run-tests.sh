@@ -30,11 +30,12 @@ step_random() {
 step_info() { limit python3 info.py ../examples/devices; }
 
 # Containers often have NVIDIA's OpenCL driver without the file that tells the loader of it.
-step_opencl() {
+step_opencl() (
   mkdir -p "$logs/vendors"
   echo libnvidia-opencl.so.1 >"$logs/vendors/nvidia.icd"
-  OCL_ICD_VENDORS=$logs/vendors STREAMBOX_REQUIRE=opencl limit ./suite opencl::
-}
+  export OCL_ICD_VENDORS=$logs/vendors STREAMBOX_REQUIRE=opencl
+  limit ./streambox backend::opencl && limit ./suite opencl::
+)
 
 (($#)) || set -- unit cuda no-pools opencl memcheck initcheck random info
 status=0
@@ -42,6 +43,6 @@ for step in "$@"; do
   SECONDS=0
   if "step_$step" >"$logs/$step.log" 2>&1; then result=passed; else result=FAILED status=1; fi
   echo "== $step: $result in $SECONDS s"
-  grep -E '\.\.\. FAILED|^test result|ERROR SUMMARY' "$logs/$step.log" | tr -s ' ' | tail -n 12
+  grep -E '\.\.\. FAILED|^(error|(cuda|opencl):[0-9]+ is|test result)|ERROR SUMMARY' "$logs/$step.log" | tr -s ' ' | tail -n 12
 done
 exit $status

@@ -1,10 +1,15 @@
-"""Records every allocation and free that PyTorch makes in a job, as FOLDER/JOB.csv."""
+"""Records every allocation and free that PyTorch makes in a job, as FOLDER/JOB.csv.
+
+The jobs with random sizes take a seed after a dash, as in sort_tables-11.
+"""
 
 import argparse
 import gc
 import random
+import re
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -45,9 +50,9 @@ def llama_decode() -> None:
     model.generate(prompts, max_new_tokens=100, min_new_tokens=100, do_sample=False, pad_token_id=0)
 
 
-def sort_tables() -> None:
+def sort_tables(seed: int = 1) -> None:
     """Filters, sorts and groups tables of 10 thousand to 50 million rows; some results live on."""
-    rng = random.Random(1)
+    rng = random.Random(seed)
     results: dict[int, tuple[torch.Tensor, ...]] = {}
     for _ in range(120):
         rows = int(10 ** rng.uniform(4, 7.7))
@@ -59,9 +64,9 @@ def sort_tables() -> None:
         results[rng.randrange(12)] = (values, *keys.unique_consecutive(return_counts=True))
 
 
-def mixed_batches() -> None:
+def mixed_batches(seed: int = 2) -> None:
     """Trains and evaluates a transformer encoder on batches of very different shapes."""
-    rng = random.Random(2)
+    rng = random.Random(seed)
     with torch.device("cuda"):
         layers = (torch.nn.TransformerEncoderLayer(512, 8, batch_first=True) for _ in range(6))
         model = torch.nn.Sequential(*layers)
@@ -74,7 +79,7 @@ def mixed_batches() -> None:
             loss.backward()
 
 
-JOBS = {
+JOBS: dict[str, Callable[..., None]] = {
     job.__name__: job
     for job in (resnet50_train, gpt2_train_ragged, llama_decode, sort_tables, mixed_batches)
 }
@@ -83,7 +88,8 @@ JOBS = {
 def record(job: str) -> list[str]:
     torch.manual_seed(0)
     torch.cuda.memory._record_memory_history(context=None, max_entries=2_000_000)
-    JOBS[job]()
+    name, *seed = job.split("-")
+    JOBS[name](*map(int, seed))
     gc.collect()
 
     rows = ["op,id,bytes"]
@@ -102,8 +108,11 @@ def record(job: str) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("jobs", nargs="+", choices=JOBS)
+    parser.add_argument("jobs", nargs="+", help=", ".join(JOBS))
     args = parser.parse_args()
+    for job in args.jobs:
+        if not re.fullmatch(r"(sort_tables|mixed_batches)-\d+", job) and job not in JOBS:
+            parser.error(f"there is no job {job}; the jobs are: {', '.join(JOBS)}")
     args.folder.mkdir(parents=True, exist_ok=True)
 
     # A process a job: each starts from an empty allocator, and they run side by side.

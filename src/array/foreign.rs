@@ -53,8 +53,9 @@ impl<T> DeviceBox<T> {
     ///
     /// # Safety
     /// `buffer` belongs to the context of the [stream's queue](Stream::opencl_handle), and holds
-    /// `len` valid elements there. Until `deleter` is called it is not released, nothing else uses
-    /// those elements, and no other queue uses any of it.
+    /// `len` valid elements there. If it was made over host memory, that is aligned to 16 bytes.
+    /// Until `deleter` is called it is not released, nothing else uses those elements, and no other
+    /// queue uses any of it.
     pub unsafe fn adopt_opencl(
         stream: &Stream,
         buffer: *mut c_void,

@@ -134,7 +134,8 @@ impl Context {
     /// A buffer of device memory. Dropping it frees the memory once queued work is done with it.
     ///
     /// Drivers put off allocating until a command needs the memory, so this writes one byte, and a
-    /// lack of memory shows now. Migrating the buffer would do too, but crashes NVIDIA's driver.
+    /// lack of memory shows now. A migration would do too, but NVIDIA's driver reads its list of
+    /// buffers after the call has returned.
     pub(super) fn new_buffer(&self, bytes: usize) -> Result<Memory> {
         let buffer = self.create_buffer(CL_MEM_READ_WRITE, bytes)?;
         self.touch(&buffer).map_err(|error| self.blame_size(error, bytes))?;

@@ -119,8 +119,8 @@ impl Test {
         } else {
             watched(self.name(), || self.run_here())
         };
-        if start.elapsed() > time_limit() / 10 {
-            eprintln!("\nslow: {} took {:.1?}", self.name(), start.elapsed());
+        if start.elapsed() > time_limit() / 2 {
+            eprintln!("\nnear the time limit: {} took {:.1?}", self.name(), start.elapsed());
         }
         outcome
     }

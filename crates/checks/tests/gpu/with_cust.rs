@@ -6,14 +6,16 @@ use cust::{
     module::Module,
     stream::{Stream as CustStream, StreamFlags},
 };
-use streambox::{AsyncAllocator, Device, DeviceSlice, DeviceSliceMut, Stream};
+use streambox::{AsyncAllocator, Device, DeviceCode, DeviceSlice, DeviceSliceMut, Stream};
 
-use super::{LEN, Outcome, PTX, slow_kernel};
+use super::{LEN, Outcome, slow_kernel};
+
+const CODE: DeviceCode = streambox::embed_files!("../../../../tests/suite/harness/kernels.ptx");
 
 #[test]
-fn launch_takes_our_arrays_on_either_librarys_stream() -> Outcome {
+fn launch_of_embedded_code_takes_our_arrays_on_either_librarys_stream() -> Outcome {
     let _context = cust::quick_init()?;
-    let (device, module) = (Device::cuda(0)?, Module::from_ptx(PTX, &[])?);
+    let (device, module) = (Device::cuda(0)?, Module::from_ptx(CODE.ptx().unwrap(), &[])?);
     let (mix, writer) = (module.get_function("mix")?, device.new_stream()?);
     let (delay, words) = (slow_kernel(&writer)?, AsyncAllocator::<u32>::new(&writer));
     let wrapped = Stream::from_cust(&device, CustStream::new(StreamFlags::DEFAULT, None)?)?;

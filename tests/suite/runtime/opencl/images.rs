@@ -50,6 +50,14 @@ fn round_trip<T: Number>(fx: &Fixture, pool: &ImagePool, width: usize, height: u
     let padded = [&[T::zeroed()], &values[..], &[T::zeroed()]].concat();
     assert_same(cast_slice::<T, u8>(&array.to_vec()?), cast_slice(&padded), &what);
     assert_same(cast_slice::<T, u8>(&third.to_vec()?), cast_slice(&values), &what);
+
+    // Host memory that starts inside a pixel.
+    let mut copy = vec![T::zeroed(); len + 2];
+    third.upload(&padded[..len])?;
+    third.download(&mut copy[1..=len])?;
+    assert_same(cast_slice::<T, u8>(&copy[1..=len]), cast_slice(&padded[..len]), &what);
+    third.upload(&padded[1..=len])?;
+    assert_same(cast_slice::<T, u8>(&third.to_vec()?), cast_slice(&values), &what);
     Ok(())
 }
 
