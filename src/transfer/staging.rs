@@ -106,7 +106,7 @@ impl<'a> Ring<'a> {
             // a slot is offered only while the device is not using it.
             unsafe {
                 if is_last_round && (direction, format) == (Direction::Up, Format::Bytes) {
-                    uncached::copy(host.as_ptr(), slot.as_ptr(), range.len())
+                    uncached::copy(host.as_ptr::<u8>(), slot.as_ptr(), range.len())
                 } else {
                     format.translate(direction, host, slot, range.len())
                 }
