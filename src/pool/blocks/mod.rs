@@ -1,4 +1,4 @@
-//! The sub-allocator: a constant-time good fit that merges neighbours, after TLSF.
+//! The sub-allocator: constant time, good or best [`Fit`], and neighbours merged, after TLSF.
 //!
 //! It knows integers only. Memory arrives in *spans*; a span is a chain of blocks, each taken or
 //! free, and no two free blocks are neighbours. Free blocks are also listed in bins by size.
@@ -109,10 +109,11 @@ impl Blocks {
 
     /// Takes `size` bytes from the start of a free block. Fails only if none is large enough.
     pub(crate) fn take(&mut self, size: usize) -> Option<Id> {
-        let size = self.rounded(size);
-        let id = self.find(size)?;
+        let rounded = self.rounded(size);
+        // A span that was made to measure is not rounded, and must serve its size again.
+        let id = self.find(rounded).or_else(|| self.find(size))?;
         self.claim(id);
-        self.shrink(id, size);
+        self.shrink(id, rounded);
         Some(id)
     }
 

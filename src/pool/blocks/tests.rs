@@ -105,6 +105,18 @@ fn best_fit_takes_the_smallest_then_the_lowest_and_the_frontiers_neighbour_last(
 }
 
 #[test]
+fn unit_rounds_requests_but_a_span_of_the_exact_size_serves_too() {
+    let mut blocks = Blocks::new(Fit::Best);
+    blocks.set_unit(2 * ALIGN);
+    for (span, taken) in [(3, 3), (9, 4)] {
+        let span = blocks.add_span(Addr::default(), span * ALIGN);
+        blocks.free(span);
+        let id = blocks.take(3 * ALIGN).unwrap();
+        assert_eq!(blocks.size(id), taken * ALIGN);
+    }
+}
+
+#[test]
 fn bins_rise_with_size() {
     let sizes =
         (0..55).flat_map(|shift| (64..128).map(move |n| ((n as u128) << shift >> 6) as usize));
