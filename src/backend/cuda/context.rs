@@ -51,8 +51,8 @@ impl Context {
     }
 
     /// As [`call`](Self::call), for one call that can find its context through its stream, whatever
-    /// the thread's is. That saves three calls. Drivers promise neither that nor how they would
-    /// refuse, so a call that fails, unless for lack of memory, is made again in this context.
+    /// the thread's is. That saves three calls. Drivers do not promise it, so a call that is refused
+    /// is made again in this context. Any other failure may be reported only once, and is final.
     #[inline]
     pub(super) fn call_on_stream<T>(&self, call: impl Fn(&Api) -> Status<T>) -> Result<T> {
         relaxed(self.api, &call).or_else(|failure| self.call_again(failure, &call))
@@ -60,7 +60,13 @@ impl Context {
 
     #[cold]
     fn call_again<T>(&self, failure: Failure, call: &dyn Fn(&Api) -> Status<T>) -> Result<T> {
-        if failure.code == code::OUT_OF_MEMORY { Err(self.error(failure)) } else { self.call(call) }
+        match failure.code {
+            code::INVALID_VALUE
+            | code::INVALID_CONTEXT
+            | code::INVALID_HANDLE
+            | code::CONTEXT_IS_DESTROYED => self.call(call),
+            _ => Err(self.error(failure)),
+        }
     }
 
     /// Destroys a handle from a `Drop`, where a failure can only be logged.

@@ -113,10 +113,9 @@ pub(super) unsafe fn read(stream: &Stream, dst: &mut RawBytes, src: Addr) -> Res
     let (host, bytes) = (Addr::flat(dst.as_mut_ptr()), dst.len());
     if bytes <= TINY || pinned_bytes_at(stream, host)?.is_none() {
         // SAFETY: the caller vouches for `src`, and `to` has room for as much.
-        let copy =
-            |to| unsafe { with_host(stream, to, src, bytes) }.and_then(|()| stream.synchronize());
-        // SAFETY: `copy` writes that many bytes, and waits.
-        if let Some(result) = unsafe { stream.shared.landing.receive(&stream.context, dst, copy) } {
+        let copy = |to| unsafe { with_host(stream, to, src, bytes) };
+        // SAFETY: `copy` has the stream write that many bytes.
+        if let Some(result) = unsafe { stream.shared.landing.receive(stream, dst, copy) } {
             return result;
         }
     }

@@ -3,11 +3,11 @@
 //! Copying to one of these, and on from there, takes a quarter less time than the driver's own
 //! copy to pageable memory.
 
-use std::{mem, ptr, sync::Mutex};
+use std::{ptr, sync::Mutex};
 
-use super::context::Context;
+use super::queue::Stream;
 use crate::{
-    backend::{Addr, Pinning, RawBytes},
+    backend::{Addr, Pinning, Queue, RawBytes},
     error::Result,
 };
 
@@ -26,7 +26,7 @@ enum Buffer {
     #[default]
     Unallocated,
     Idle(Addr),
-    /// There was no pinned memory, or a copy failed and might yet write to it.
+    /// The wait for a copy failed, so that copy might yet write to it.
     Lost,
 }
 
@@ -34,28 +34,29 @@ impl Landing {
     /// Fills `dst` through a buffer, or gives `None` if none will do.
     ///
     /// # Safety
-    /// `copy` writes no more than `dst.len()` bytes at the address that it is given. If it
-    /// succeeds, it has waited for that.
+    /// `enqueue` has `stream` write `dst.len()` bytes at the address that it is given, or fails and
+    /// does nothing.
     pub(super) unsafe fn receive(
         &self,
-        context: &Context,
+        stream: &Stream,
         dst: &mut RawBytes,
-        copy: impl FnOnce(Addr) -> Result<()>,
+        enqueue: impl FnOnce(Addr) -> Result<()>,
     ) -> Option<Result<()>> {
         if dst.len() > LONGEST {
             return None;
         }
         let mut unused = self.0.iter().filter_map(|buffer| buffer.try_lock().ok());
-        let (addr, mut buffer) =
-            unused.find_map(|mut buffer| match mem::replace(&mut *buffer, Buffer::Lost) {
-                Buffer::Unallocated => Some((context.allocate(LONGEST).ok()?, buffer)),
-                Buffer::Idle(addr) => Some((addr, buffer)),
-                Buffer::Lost => None,
-            })?;
-        Some(copy(addr).map(|()| {
+        let mut buffer = unused.find(|buffer| !matches!(**buffer, Buffer::Lost))?;
+        let addr = match *buffer {
+            Buffer::Idle(addr) => addr,
+            _ => stream.context.allocate(LONGEST).ok()?,
+        };
+        *buffer = Buffer::Idle(addr);
+        Some(enqueue(addr).and_then(|()| {
+            stream.synchronize().inspect_err(|_| *buffer = Buffer::Lost)?;
             // SAFETY: the buffer is long enough, this thread's alone, and no longer being written.
             unsafe { ptr::copy_nonoverlapping(addr.as_ptr(), dst.as_mut_ptr(), dst.len()) };
-            *buffer = Buffer::Idle(addr);
+            Ok(())
         }))
     }
 }

@@ -22,15 +22,18 @@ pub(super) mod code {
     pub const OUT_OF_MEMORY: i32 = 2;
     pub const DEINITIALIZED: i32 = 4;
     pub const INVALID_IMAGE: i32 = 200;
+    pub const INVALID_CONTEXT: i32 = 201;
     pub const NO_BINARY_FOR_GPU: i32 = 209;
     pub const INVALID_PTX: i32 = 218;
     pub const JIT_COMPILER_NOT_FOUND: i32 = 221;
     pub const UNSUPPORTED_PTX_VERSION: i32 = 222;
     pub const JIT_COMPILATION_DISABLED: i32 = 223;
     pub const INVALID_SOURCE: i32 = 300;
+    pub const INVALID_HANDLE: i32 = 400;
     pub const NOT_FOUND: i32 = 500;
     pub const NOT_READY: i32 = 600;
     pub const LAUNCH_OUT_OF_RESOURCES: i32 = 701;
+    pub const CONTEXT_IS_DESTROYED: i32 = 709;
     pub const HOST_MEMORY_ALREADY_REGISTERED: i32 = 712;
     pub const STREAM_CAPTURE_IMPLICIT: i32 = 906;
 }
