@@ -33,6 +33,8 @@ struct Arenas {
     active: BTreeMap<u64, Arc<Arena>>,
     /// Those with no stream, which only lend: the reserve, and what dropped streams left behind.
     spare: Vec<Arc<Arena>>,
+    /// The id of the reserve's timeline.
+    reserve: Option<u64>,
     /// What dropped streams counted.
     retired: Tally,
     /// Whether frees may still be queued on streams that have been dropped.
@@ -74,7 +76,8 @@ impl Pool {
         if options.reserve > 0 {
             let timeline = Timeline::new(Arc::clone(driver), driver.new_queue(Priority::Normal)?);
             let arena = Arena::new(&timeline, &pool.supply);
-            pool.arenas.lock().spare.push(Arc::clone(&arena));
+            let (spare, reserve) = (vec![Arc::clone(&arena)], Some(timeline.id()));
+            *pool.arenas.lock() = Arenas { spare, reserve, ..Arenas::default() };
             let size = options.reserve.min(isize::MAX as usize).next_multiple_of(ALIGN);
             let size = size.min(pool.supply.room() / ALIGN * ALIGN).max(ALIGN);
             arena.free(pool.recover(&arena, size, || arena.grow_tightly(size))?)?;

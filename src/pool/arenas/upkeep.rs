@@ -8,7 +8,7 @@ use crate::{
     error::{Error, Result},
     fork,
     order::{Chore, Timeline},
-    pool::{Checker, stats::Tally},
+    pool::{Checker, arena::Arena, stats::Tally},
 };
 
 impl Pool {
@@ -87,15 +87,26 @@ impl Pool {
         let peak_live_bytes = arenas.tally().peak_live_bytes;
         arenas.retired = Tally { peak_live_bytes, ..arenas.retired.plus(arena.hot.lock().tally) };
         arenas.active.remove(&timeline.id());
-        arenas.spare.push(Arc::clone(&arena));
+        arenas.spare.push(arena);
+        // A quarantine frees into arenas long after their streams went, so those get another turn.
+        // The latest go first, since they return loans to the earlier ones.
+        let turns = if self.checker.is_some() { usize::MAX } else { 1 };
+        let dropped = arenas.spare.iter().filter(|a| Some(a.timeline.id()) != arenas.reserve);
+        let dropped: Vec<_> = dropped.rev().take(turns).cloned().collect();
         drop(arenas);
 
+        let result = dropped.into_iter().map(|arena| self.vacate(arena)).fold(Ok(()), Result::and);
+        self.spares();
+        result
+    }
+
+    /// Gives back what the arena of a dropped stream has free, without waiting.
+    fn vacate(&self, arena: Arc<Arena>) -> Result<()> {
         let result = arena.reclaim_all().and_then(|()| arena.shed());
         // Under `Direct` each array's own drop has queued one.
         self.arenas.lock().stray_frees |= !self.caches() || !matches!(result, Ok(false));
         let pages = arena.withdraw_pages(&mut { usize::MAX });
         if !pages.is_empty() {
-            let arena = Arc::clone(&arena);
             self.registry.reaper().defer(vec![arena.timeline.now()], Chore::Quick, move || {
                 // SAFETY: the reaper has seen the stream end its work.
                 if let Err(error) = unsafe { arena.release(pages, Ok(())) } {
@@ -103,8 +114,6 @@ impl Pool {
                 }
             });
         }
-        drop(arena);
-        self.spares();
         result.map(drop)
     }
 }

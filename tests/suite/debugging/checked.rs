@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Case> {
         case(correct_program_on_two_streams_gets_no_report).on(WITH_KERNELS).many_seeds(),
         case(allocation_and_drop_do_not_wait).on(STALLABLE).exclusive(),
         case(quarantine_is_bounded_and_trim_empties_it).on(SIMULATED).one_seed(),
+        case(dropped_streams_go_once_their_arrays_leave_the_quarantine).on(SIMULATED).one_seed(),
         case(quarantine_gives_way_under_a_limit),
         case(quarantine_gives_way_to_another_pool).on(SIMULATED).many_seeds(),
         case(array_dropped_on_a_recording_stream_leaves_the_quarantine)
@@ -191,6 +192,19 @@ fn quarantine_is_bounded_and_trim_empties_it(fx: &Fixture) -> Outcome {
     assert!((64 * MIB..100 * MIB).contains(&peak), "{peak} bytes were reserved");
     words.pool().trim()?;
     assert_eq!(words.pool().stats().reserved_bytes, 0);
+    Ok(())
+}
+
+fn dropped_streams_go_once_their_arrays_leave_the_quarantine(fx: &Fixture) -> Outcome {
+    let pool = fx.pool_builder().checked(true).build()?;
+    for _ in 0..100 {
+        let allocator = AsyncAllocator::<u8>::with_pool(&fx.device.new_stream()?, &pool)?;
+        (0..200).try_for_each(|_| allocator.uninit(1).map(drop))?;
+        fx.device.synchronize()?;
+    }
+    // The quarantine has room for the arrays of six of them.
+    let streams = fx.simulator().counts().live_streams;
+    assert!(streams < 20, "{streams} streams are still open");
     Ok(())
 }
 
