@@ -1,8 +1,9 @@
 //! The public operations, each as a short program that checks what it makes.
 
 use streambox::{
-    AsDeviceSliceMut, AsyncAllocator, Device, DeviceBox, DeviceVec, MemoryKind, PinnedBox, Pool,
-    Rectangle, Registered, RegisteredMut, Result, Strategy, Stream, workspace,
+    AsDeviceSlice, AsDeviceSliceMut, AsyncAllocator, Device, DeviceBox, DeviceVec, MemoryKind,
+    PinnedBox, Pool, Priority, Rectangle, Registered, RegisteredMut, Result, Strategy, Stream,
+    UntypedAllocator, workspace,
 };
 
 use super::{LEN, Operation, Scene};
@@ -176,6 +177,59 @@ pub(super) const OPERATIONS: &[(&str, Operation)] = &[
     ("await_an_event", |_, s| pollster::block_on(s.other.record()?.into_future())),
     ("to_vec_async", |_, s| are_sevens(&pollster::block_on(s.source.to_vec_async())?)),
     ("to_vec_converted", |_, s| are_sevens(&s.source.cast::<i32>()?.to_vec_converted()?)),
+    ("new_stream_with_priority", |fx, _| {
+        fx.device.new_stream_with_priority(Priority::High).map(drop)
+    }),
+    ("accessible_on_another_device", |fx, s| {
+        are_sevens(&s.source.accessible_on(&abroad(fx)?)?.as_device_slice().to_vec()?)
+    }),
+    ("capture_and_launch", |fx, s| {
+        let graph = fx.stream.capture((&s.source, &mut s.target), |stream, (x, mut y)| {
+            y.convert_from(&fx.alloc_on::<f64>(stream).convert(x)?)
+        })?;
+        graph.launch(&s.other, (&s.source, &mut s.target))?;
+        drop(graph);
+        are_sevens(&s.target.to_vec()?)
+    }),
+    ("checked_pool", |fx, s| {
+        let pool = fx.pool_builder().checked(true).build()?;
+        let copy = AsyncAllocator::with_pool(&fx.stream, &pool)?.copy(&s.source)?;
+        s.target.on_mut(&s.other).copy_from(&copy)?;
+        drop(copy);
+        fx.stream.synchronize()?;
+        pool.trim().and_then(|()| are_sevens(&s.target.to_vec()?))
+    }),
+    ("adopt", |fx, s| {
+        let mut values = vec![0; LEN];
+        let start = values.as_mut_ptr();
+        // SAFETY: the device is the host, and the deleter keeps the elements until it is called.
+        let mut adopted = unsafe { DeviceBox::adopt(&fx.stream, start, LEN, || drop(values)) }?;
+        adopted.on_mut(&s.other).copy_from(&s.source)?;
+        sevens(Ok(adopted))
+    }),
+    ("into_raw_parts", |_, s| {
+        let copy = s.source.try_clone()?;
+        s.target.on_mut(&s.other).copy_from(&copy)?;
+        drop(copy.into_raw_parts());
+        are_sevens(&s.target.to_vec()?)
+    }),
+    ("untyped", |fx, s| {
+        let allocator = UntypedAllocator::new(&fx.pool);
+        let address = allocator.allocate(&fx.stream, LEN)?;
+        allocator.record_stream(address, &s.other).and(allocator.free(address))
+    }),
+    #[cfg(feature = "dlpack")]
+    ("dlpack", |_, s| {
+        use streambox::{DlpackAbi, Tensor};
+
+        let ours = Tensor::from(s.source.try_clone()?);
+        // SAFETY: there is no handle, and nothing writes the elements again.
+        let theirs = unsafe { Tensor::import(&s.other, ours.export(DlpackAbi::Versioned, None)?) }?;
+        let values = theirs.view().to_vec();
+        // If that failed, the import's last use may be pending, and its deleter with it.
+        drop(theirs);
+        s.other.synchronize().and_then(|()| are_sevens(&values?))
+    }),
     ("rectangles", |_, s| {
         let (shape, mut values) = (Rectangle::new(3, 4).source_pitch(5), [0; 12]);
         s.target.upload_2d(&[7; LEN], shape)?;

@@ -4,6 +4,7 @@
 //! the `Vec`s give the program's order however the threads interleave. A program on one thread of
 //! the simulated device is decided by its seed.
 
+mod detours;
 mod steps;
 mod travels;
 mod world;
@@ -18,16 +19,18 @@ use streambox::Backend;
 
 use self::world::World;
 use crate::harness::{
-    Case, Fixture, KIB, Outcome, SIMULATED, assert_released, case, catching, heap, setting,
+    CPU, CUDA, Case, Fixture, KIB, Outcome, SIMULATED, assert_released, case, catching, heap,
+    setting,
 };
 
 pub fn cases() -> Vec<Case> {
     vec![
         case(programs_equal_sequential_vecs).one_seed(),
+        case(programs_with_graphs_equal_sequential_vecs).on(CUDA).exclusive(),
         case(endurance_leaves_memory_and_events_flat).on(SIMULATED).child(),
-        case(endurance_with_passing_streams_leaves_memory_flat).on(crate::harness::CPU).child(),
+        case(endurance_with_passing_streams_leaves_memory_flat).on(CPU).child(),
         case(endurance_with_passing_streams_leaves_memory_flat)
-            .on(crate::harness::CUDA)
+            .on(CUDA)
             .under(&[streambox::Strategy::Cached])
             .child(),
     ]
@@ -48,8 +51,7 @@ fn programs_equal_sequential_vecs(fx: &Fixture) -> Outcome {
     let in_time = |_: &u64| deadline.is_none_or(|deadline| Instant::now() < deadline);
     let mut programs = 0;
     for seed in (fx.seed..fx.seed + seeds).take_while(in_time) {
-        let outcome = catching(|| run_programs(Fixture::new(fx.backend, fx.strategy, seed)?));
-        outcome.map_err(|stop| stop.during(format!("STREAMBOX_TEST_SEED={seed}")))?;
+        run_seed(fx, seed, CPU.contains(&fx.backend))?;
         programs += PROGRAMS_PER_SEED;
     }
     if setting("SECONDS").or(setting("PROGRAMS")).is_some() {
@@ -58,10 +60,20 @@ fn programs_equal_sequential_vecs(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn run_programs(fx: Fixture) -> Outcome {
+/// A case of its own, since during a capture on CUDA no other case could wait for the whole device.
+fn programs_with_graphs_equal_sequential_vecs(fx: &Fixture) -> Outcome {
+    (fx.seed..fx.seed + 6).try_for_each(|seed| run_seed(fx, seed, true))
+}
+
+fn run_seed(fx: &Fixture, seed: u64, graphs: bool) -> Outcome {
+    catching(|| run_programs(Fixture::new(fx.backend, fx.strategy, seed)?, graphs))
+        .map_err(|stop| stop.during(format!("STREAMBOX_TEST_SEED={seed}")))
+}
+
+fn run_programs(fx: Fixture, graphs: bool) -> Outcome {
     let mut rng = Rng::with_seed(fx.seed);
     let threads = [1, 2, 1, 3, 1, 4][fx.seed as usize % 6];
-    let world = World::new(&fx, rng.usize(2..=8))?;
+    let world = World::new(&fx, rng.usize(2..=8), graphs)?;
     for _ in 0..PROGRAMS_PER_SEED {
         let run = |mut rng: Rng| catching(|| world.run(&mut rng, STEPS_PER_PROGRAM / threads));
         thread::scope(|scope| {
@@ -92,7 +104,7 @@ fn assert_flat(what: &str, samples: impl Iterator<Item = usize>, slack: usize) {
 fn endurance_leaves_memory_and_events_flat(fx: &Fixture) -> Outcome {
     const SAMPLES: usize = 40;
     let steps = setting("OPERATIONS").unwrap_or(40_000) as usize / SAMPLES;
-    let (world, mut rng) = (World::new(fx, 4)?, Rng::with_seed(fx.seed));
+    let (world, mut rng) = (World::new(fx, 4, true)?, Rng::with_seed(fx.seed));
     let mut samples = Vec::with_capacity(SAMPLES);
     for _ in 0..SAMPLES {
         world.run(&mut rng, steps)?;

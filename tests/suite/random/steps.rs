@@ -26,7 +26,8 @@ impl<'a> Step<'a> {
             0..120 => self.create_from_the_host(),
             120..220 => self.create_from_an_array(),
             220..370 => self.write_from_the_host(),
-            370..530 => self.write_from_an_array(),
+            370..500 => self.write_from_an_array(),
+            500..530 => self.detour(),
             530..590 => self.travel(),
             590..620 => self.scatter(),
             620..690 => self.move_within(),
@@ -38,7 +39,7 @@ impl<'a> Step<'a> {
             960..980 => self.read_back(),
             980..992 => self.replace_a_stream(),
             992..998 => self.synchronize(),
-            _ => Ok(self.world.fx.pool.trim()?),
+            _ => Ok(self.world.fx.pool.trim().and_then(|()| self.world.checked.trim())?),
         }
     }
 
@@ -90,10 +91,12 @@ impl<'a> Step<'a> {
 
     /// Makes an array from any pool. The tight one may rightly be full.
     fn allocate<T>(&mut self, make: impl Fn(&AsyncAllocator<u32>) -> Result<T>) -> Result<T> {
-        if self.rng.u8(..4) > 0 {
-            return make(&self.allocator());
-        }
-        match make(&AsyncAllocator::with_pool(&self.stream, &self.world.tight)?) {
+        let pool = match self.rng.u8(..20) {
+            0..5 => &self.world.tight,
+            5 => &self.world.checked,
+            _ => return make(&self.allocator()),
+        };
+        match make(&AsyncAllocator::with_pool(&self.stream, pool)?) {
             Err(Error::OutOfMemory { .. }) => make(&self.allocator()),
             made => made,
         }
@@ -326,9 +329,10 @@ impl<'a> Step<'a> {
     }
 
     fn synchronize(&mut self) -> Outcome {
-        match self.rng.u8(..3) {
+        match self.rng.u8(..4) {
             0 => Ok(self.stream.synchronize()?),
             1 => Ok(self.stream.record()?.synchronize()?),
+            2 => Ok(self.stream.start_timer()?.stop()?.elapsed().map(drop)?),
             _ => Ok(self.reader().array.view().ready()?.synchronize()?),
         }
     }

@@ -50,6 +50,12 @@ pub struct World<'a> {
     pub fx: &'a Fixture,
     /// A pool with too little room for each stream to keep a cache, so that blocks change hands.
     pub tight: Pool,
+    /// A pool whose guards would catch an operation that strays outside its range.
+    pub checked: Pool,
+    /// Whether steps may capture graphs.
+    pub graphs: bool,
+    #[cfg(feature = "opencl")]
+    pub images: Option<streambox::ImagePool>,
     pub streams: Vec<RwLock<Stream>>,
     /// A stream of a second device.
     pub abroad: Stream,
@@ -59,7 +65,7 @@ pub struct World<'a> {
 }
 
 impl<'a> World<'a> {
-    pub fn new(fx: &'a Fixture, streams: usize) -> Result<Self> {
+    pub fn new(fx: &'a Fixture, streams: usize, graphs: bool) -> Result<Self> {
         let streams = (0..streams).map(|_| fx.device.new_stream().map(RwLock::new));
         Ok(Self {
             fx,
@@ -67,6 +73,10 @@ impl<'a> World<'a> {
                 .pool_builder()
                 .limit([8 * KIB, 32 * KIB, 12 * MIB, 16 * KIB, MIB][fx.seed as usize % 5])
                 .build()?,
+            checked: fx.pool_builder().checked(true).build()?,
+            graphs,
+            #[cfg(feature = "opencl")]
+            images: streambox::ImagePool::new(&fx.device).ok(),
             streams: streams.collect::<Result<_>>()?,
             abroad: Device::simulated(fx.seed)?.new_stream()?,
             slots: std::array::from_fn(|_| RwLock::new(Self::empty(&fx.alloc()))),
@@ -106,7 +116,7 @@ impl<'a> World<'a> {
     /// Checks that, after the last program, all the memory comes back.
     pub fn finish(self) -> Outcome {
         self.streams.iter().try_for_each(|stream| stream.read().unwrap().synchronize())?;
-        for pool in [&self.fx.pool, &self.tight] {
+        for pool in [&self.fx.pool, &self.tight, &self.checked] {
             pool.trim()?;
             assert_eq!((pool.stats().live_bytes, pool.stats().reserved_bytes), (0, 0));
         }
