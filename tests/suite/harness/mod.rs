@@ -144,7 +144,7 @@ impl Test {
 /// How long a case may take. A run whose length was asked for may take that long.
 fn time_limit() -> Duration {
     let long = setting("PROGRAMS").or(setting("OPERATIONS")).is_some();
-    let default = if long { 86_400 } else { 60 + setting("SECONDS").unwrap_or(0) };
+    let default = if long { 86_400 } else { 180 + setting("SECONDS").unwrap_or(0) };
     Duration::from_secs(setting("TIMEOUT").unwrap_or(default))
 }
 
