@@ -23,9 +23,11 @@ step_cuda() { limit ./suite cuda::; }
 step_no-pools() { STREAMBOX_NO_POOLS=1 limit ./suite cuda:: --skip huge; }
 step_memcheck() { sanitize --tool memcheck; }
 step_initcheck() { sanitize --tool initcheck; }
+# The strategies run side by side without graphs, and one after another with them.
 step_random() {
-  STREAMBOX_TEST_SECONDS=${STREAMBOX_TEST_SECONDS:-60} limit ./suite ::random:: \
-    --skip host:: --skip simulated:: --skip opencl::
+  local seconds=${STREAMBOX_TEST_SECONDS:-60} others=(--skip={host,simulated,opencl}::)
+  STREAMBOX_TEST_SECONDS=$seconds limit ./suite ::random:: "${others[@]}" --skip with_graphs &&
+    STREAMBOX_TEST_SECONDS=$((seconds / 3)) limit ./suite with_graphs "${others[@]}"
 }
 step_info() { limit python3 info.py ../examples/devices; }
 

@@ -87,7 +87,8 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn new_signal(&self, timed: bool) -> Result<Box<dyn Signal>>;
     fn new_heap(&self, kind: MemoryKind) -> Result<Box<dyn Heap>>;
 
-    /// Waits for all work enqueued so far, on dropped queues too.
+    /// Waits for all work enqueued so far, on dropped queues too. `Unsupported` while a graph is
+    /// being captured, if that would ruin it.
     fn synchronize(&self) -> Result<()>;
 
     /// Calls `body` once with the device current for other libraries, or fails without calling it.

@@ -82,6 +82,14 @@ impl Supply {
         })
     }
 
+    /// Waits for all the device's work, unless a graph's capture forbids that. Says whether it did.
+    pub(super) fn try_synchronize(&self) -> Result<bool> {
+        match self.driver.synchronize() {
+            Err(Error::Unsupported { .. }) => Ok(false),
+            result => result.map(|()| true),
+        }
+    }
+
     pub(super) fn reserved(&self) -> usize {
         self.reserved.now.load(Relaxed)
     }

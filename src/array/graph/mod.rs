@@ -124,7 +124,7 @@ impl Stream {
     /// What cannot be replayed is refused, and the capture goes on: any other array, scratch on any
     /// other stream, copies of host slices, events, and this thread's work on `self`. OpenCL has no
     /// graphs, and the host's hold no closures. On CUDA, [`Device::synchronize`] is refused
-    /// meanwhile, on every thread.
+    /// meanwhile, on every thread, and the capture begins only once any that is under way has ended.
     pub fn capture<A, F>(&self, arrays: A, record: F) -> Result<Graph>
     where
         A: Arguments<Raw: Rebind<Recording>>,

@@ -6,7 +6,7 @@ use super::{
     context::Context,
     convert::Converters,
     fill::Filler,
-    graph::refuse_during_capture,
+    graph::Captures,
     heap::{Blocking, Pools},
     info,
     landing::Landing,
@@ -36,6 +36,7 @@ pub(super) struct Shared {
     pub filler: Filler,
     pub converters: Converters,
     pub landing: Landing,
+    pub captures: Captures,
 }
 
 impl Gpu {
@@ -44,6 +45,7 @@ impl Gpu {
             filler: Filler::load(context)?,
             converters: Converters::default(),
             landing: Landing::default(),
+            captures: Captures::default(),
         };
         let has_pools = context.supports(Attribute::MemoryPoolsSupported)
             && std::env::var_os("STREAMBOX_NO_POOLS").is_none_or(|value| value != "1");
@@ -93,9 +95,8 @@ impl Driver for Gpu {
     }
 
     fn synchronize(&self) -> Result<()> {
-        refuse_during_capture(&self.context)?;
         // SAFETY: the call has no arguments.
-        self.context.call(|api| unsafe { api.cuCtxSynchronize() })
+        self.shared.captures.exclude(&self.context, |api| unsafe { api.cuCtxSynchronize() })
     }
 
     fn with_current(&self, body: &mut dyn FnMut()) -> Result<()> {

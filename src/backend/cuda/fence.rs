@@ -2,7 +2,6 @@
 
 use super::{
     api::Failure,
-    graph::refuse_during_capture,
     queue::Stream,
     signal::Event,
     sys::{CUcontext, CUevent},
@@ -16,17 +15,16 @@ type RecordAll = unsafe extern "system" fn(CUcontext, CUevent) -> i32;
 /// Before CUDA 12.5 the driver has no event for that, and this waits for the device.
 pub(crate) fn wait_for_all(queue: &dyn Queue) -> Result<()> {
     const NAME: &str = "cuCtxRecordEvent";
-    let context = Stream::of(queue)?.context;
-    refuse_during_capture(&context)?;
+    let &Stream { context, ref shared, .. } = Stream::of(queue)?;
     // SAFETY: the type is the function's own.
     let Some(record) = (unsafe { context.api.optional::<RecordAll>(NAME) }) else {
         // SAFETY: the call has no arguments.
-        return context.call(|api| unsafe { api.cuCtxSynchronize() });
+        return shared.captures.exclude(&context, |api| unsafe { api.cuCtxSynchronize() });
     };
     let event = Event::new(context, false)?;
     let handle = Event::handle_of(&event)?;
     // SAFETY: the event is alive, and of this context.
-    context.call(|_| match unsafe { record(context.handle, handle) } {
+    shared.captures.exclude(&context, |_| match unsafe { record(context.handle, handle) } {
         0 => Ok(()),
         code => Err(Failure { call: NAME, code }),
     })?;

@@ -1,13 +1,12 @@
 //! Capturing a stream into a graph, and launching that.
 
-use std::sync::Mutex;
+use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
 use super::{
-    api::output,
+    api::{Api, Status, output},
     context::Context,
-    lock,
     queue::Stream,
-    sys::{CUcontext, CUgraph, CUgraphExec},
+    sys::{CUgraph, CUgraphExec},
 };
 use crate::{
     backend::Queue,
@@ -17,18 +16,30 @@ use crate::{
 /// In the other modes, a call that might wait, on this thread or on any, would ruin the capture.
 const CAPTURE_MODE_RELAXED: i32 = 2;
 
-/// The context of each capture of ours that is under way.
-static CAPTURING: Mutex<Vec<CUcontext>> = Mutex::new(Vec::new());
+/// How many captures of ours are under way on one device.
+#[derive(Default)]
+pub(super) struct Captures(RwLock<usize>);
 
-/// Call this before asking about all of a device's work. During a capture, the driver would refuse
-/// too, and ruin the capture.
-pub(super) fn refuse_during_capture(context: &Context) -> Result<()> {
-    if lock(&CAPTURING).contains(&context.handle) {
-        let what = "waiting for the whole device while a graph is being captured: \
-                    synchronize streams, or wait until `capture` has returned";
-        return Err(Error::unsupported(context.id, what));
+impl Captures {
+    /// Makes a call that is about all of the device's work, and lets no capture begin meanwhile.
+    /// During one it is `Unsupported`: the driver would refuse too, and ruin the capture.
+    pub(super) fn exclude(
+        &self,
+        context: &Context,
+        call: impl FnOnce(&Api) -> Status,
+    ) -> Result<()> {
+        let count = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        if *count > 0 {
+            let what = "waiting for the whole device while a graph is being captured: \
+                        synchronize streams, or wait until `capture` has returned";
+            return Err(Error::unsupported(context.id, what));
+        }
+        context.call(call)
     }
-    Ok(())
+
+    fn count(&self) -> RwLockWriteGuard<'_, usize> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// Work that has been captured. Dropping it does not wait, and lets its launches finish.
@@ -40,19 +51,19 @@ pub(crate) struct Graph {
 impl Graph {
     /// From now until [`end`](Self::end), the queue's work is captured and does not run.
     pub(crate) fn begin(queue: &dyn Queue) -> Result<()> {
-        let Stream { context, handle, .. } = Stream::of(queue)?;
-        let mut capturing = lock(&CAPTURING);
+        let Stream { context, handle, shared, .. } = Stream::of(queue)?;
+        let mut count = shared.captures.count();
         context.call(|api| {
             // SAFETY: the stream is alive.
             unsafe { api.cuStreamBeginCapture_v2(*handle, CAPTURE_MODE_RELAXED) }
         })?;
-        capturing.push(context.handle);
+        *count += 1;
         Ok(())
     }
 
     /// Ends the capture, even if it fails.
     pub(crate) fn end(queue: &dyn Queue) -> Result<Self> {
-        let &Stream { context, handle, .. } = Stream::of(queue)?;
+        let &Stream { context, handle, ref shared, .. } = Stream::of(queue)?;
         // SAFETY: the stream is alive, and so is the graph until it is destroyed here. What is
         // instantiated from a graph does not refer to it.
         let handle = context.call(|api| unsafe {
@@ -61,7 +72,7 @@ impl Graph {
             context.release(|api| api.cuGraphDestroy(graph));
             instance
         });
-        lock(&CAPTURING).extract_if(.., |other| *other == context.handle).next();
+        *shared.captures.count() -= 1;
         Ok(Self { context, handle: handle? })
     }
 

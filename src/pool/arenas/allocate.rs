@@ -94,7 +94,7 @@ impl Pool {
             // The device is full, not the pool, so other pools' caches matter too, and the queued
             // frees of pools that are gone, some of which only their chores will queue.
             self.registry.reaper().drain()?;
-            self.supply.driver.synchronize()?;
+            self.supply.try_synchronize()?;
             self.registry.pools().iter().try_for_each(|pool| pool.trim())?;
         }
         self.drain()?;

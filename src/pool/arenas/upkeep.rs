@@ -51,10 +51,9 @@ impl Pool {
         // Lets go of the dropped streams whose arenas are now empty.
         self.spares();
         if std::mem::take(&mut self.arenas.lock().stray_frees) {
-            self.supply
-                .driver
-                .synchronize()
-                .inspect_err(|_| self.arenas.lock().stray_frees = true)?;
+            let waited = self.supply.try_synchronize();
+            self.arenas.lock().stray_frees |= !matches!(waited, Ok(true));
+            waited?;
         }
         self.supply.heap.trim(0)
     }

@@ -238,6 +238,8 @@ fn boxes_are_dropped_and_other_streams_work_during_a_capture(fx: &Fixture) -> Ou
         // The capturing thread is the only one that is kept off the real stream.
         let elsewhere = || fx.alloc::<u32>().filled(2 * LEN, 6)?.read(0);
         assert_eq!(thread::scope(|scope| scope.spawn(elsewhere).join()).unwrap()?, 6);
+        // A dropped stream's frees would have this wait for the whole device.
+        fx.alloc_on::<u32>(&fx.device.new_stream()?).zeroed(LEN)?;
         fx.pool.trim()
     })?;
     graph.launch(&fx.stream, &mut values)?;

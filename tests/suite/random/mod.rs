@@ -41,6 +41,15 @@ const PROGRAMS_PER_SEED: u64 = 20;
 const STEPS_PER_PROGRAM: usize = 60;
 
 fn programs_equal_sequential_vecs(fx: &Fixture) -> Outcome {
+    run_seeds(fx, CPU.contains(&fx.backend))
+}
+
+/// A case of its own, since during a capture on CUDA no other case could wait for the whole device.
+fn programs_with_graphs_equal_sequential_vecs(fx: &Fixture) -> Outcome {
+    run_seeds(fx, true)
+}
+
+fn run_seeds(fx: &Fixture, graphs: bool) -> Outcome {
     let deadline = setting("SECONDS").map(|seconds| Instant::now() + Duration::from_secs(seconds));
     let default = match fx.backend {
         _ if deadline.is_some() => u64::MAX,
@@ -51,23 +60,14 @@ fn programs_equal_sequential_vecs(fx: &Fixture) -> Outcome {
     let in_time = |_: &u64| deadline.is_none_or(|deadline| Instant::now() < deadline);
     let mut programs = 0;
     for seed in (fx.seed..fx.seed + seeds).take_while(in_time) {
-        run_seed(fx, seed, CPU.contains(&fx.backend))?;
+        catching(|| run_programs(Fixture::new(fx.backend, fx.strategy, seed)?, graphs))
+            .map_err(|stop| stop.during(format!("STREAMBOX_TEST_SEED={seed}")))?;
         programs += PROGRAMS_PER_SEED;
     }
     if setting("SECONDS").or(setting("PROGRAMS")).is_some() {
         println!("{programs} programs on {} under {:?}", fx.backend, fx.strategy);
     }
     Ok(())
-}
-
-/// A case of its own, since during a capture on CUDA no other case could wait for the whole device.
-fn programs_with_graphs_equal_sequential_vecs(fx: &Fixture) -> Outcome {
-    (fx.seed..fx.seed + 6).try_for_each(|seed| run_seed(fx, seed, true))
-}
-
-fn run_seed(fx: &Fixture, seed: u64, graphs: bool) -> Outcome {
-    catching(|| run_programs(Fixture::new(fx.backend, fx.strategy, seed)?, graphs))
-        .map_err(|stop| stop.during(format!("STREAMBOX_TEST_SEED={seed}")))
 }
 
 fn run_programs(fx: Fixture, graphs: bool) -> Outcome {
