@@ -99,7 +99,8 @@ impl Binder for Recording {
 }
 
 impl Stream {
-    /// Records the work that `record` enqueues, without running it. Does not wait.
+    /// Records the work that `record` enqueues, without running it. Waits only if another thread is
+    /// waiting for a whole CUDA device, and then for that.
     ///
     /// This stream is first ordered as by [`access`](Self::access). The closure gets a recording
     /// stream, and a [`DeviceSlice`] or [`DeviceSliceMut`] on it for each of `arrays`. What it
@@ -124,7 +125,7 @@ impl Stream {
     /// What cannot be replayed is refused, and the capture goes on: any other array, scratch on any
     /// other stream, copies of host slices, events, and this thread's work on `self`. OpenCL has no
     /// graphs, and the host's hold no closures. On CUDA, [`Device::synchronize`] is refused
-    /// meanwhile, on every thread, and the capture begins only once any that is under way has ended.
+    /// meanwhile, on every thread.
     pub fn capture<A, F>(&self, arrays: A, record: F) -> Result<Graph>
     where
         A: Arguments<Raw: Rebind<Recording>>,

@@ -1,10 +1,11 @@
 //! Capturing a stream into a graph, and launching that.
 
-use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::{Condvar, Mutex, PoisonError};
 
 use super::{
     api::{Api, Status, output},
     context::Context,
+    lock,
     queue::Stream,
     sys::{CUgraph, CUgraphExec},
 };
@@ -16,29 +17,51 @@ use crate::{
 /// In the other modes, a call that might wait, on this thread or on any, would ruin the capture.
 const CAPTURE_MODE_RELAXED: i32 = 2;
 
-/// How many captures of ours are under way on one device.
+/// Keeps one device's captures apart from the calls that are about all of its work.
+///
+/// An `RwLock` would not do: a capture that waited for it would hold up drops.
 #[derive(Default)]
-pub(super) struct Captures(RwLock<usize>);
+pub(super) struct Captures {
+    under_way: Mutex<UnderWay>,
+    call_ended: Condvar,
+}
+
+#[derive(Default)]
+struct UnderWay {
+    captures: usize,
+    calls: usize,
+}
 
 impl Captures {
-    /// Makes a call that is about all of the device's work, and lets no capture begin meanwhile.
-    /// During one it is `Unsupported`: the driver would refuse too, and ruin the capture.
+    /// Makes such a call. During a capture it is `Unsupported`: the driver would refuse too, and
+    /// ruin the capture.
     pub(super) fn exclude(
         &self,
         context: &Context,
         call: impl FnOnce(&Api) -> Status,
     ) -> Result<()> {
-        let count = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        if *count > 0 {
+        let mut under_way = lock(&self.under_way);
+        if under_way.captures > 0 {
             let what = "waiting for the whole device while a graph is being captured: \
                         synchronize streams, or wait until `capture` has returned";
             return Err(Error::unsupported(context.id, what));
         }
-        context.call(call)
+        under_way.calls += 1;
+        drop(under_way);
+        let result = context.call(call);
+        lock(&self.under_way).calls -= 1;
+        self.call_ended.notify_all();
+        result
     }
 
-    fn count(&self) -> RwLockWriteGuard<'_, usize> {
-        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    /// Waits for the calls that are under way, and refuses others until [`leave`](Self::leave).
+    fn enter(&self) {
+        let quiet = self.call_ended.wait_while(lock(&self.under_way), |now| now.calls > 0);
+        quiet.unwrap_or_else(PoisonError::into_inner).captures += 1;
+    }
+
+    fn leave(&self) {
+        lock(&self.under_way).captures -= 1;
     }
 }
 
@@ -52,13 +75,11 @@ impl Graph {
     /// From now until [`end`](Self::end), the queue's work is captured and does not run.
     pub(crate) fn begin(queue: &dyn Queue) -> Result<()> {
         let Stream { context, handle, shared, .. } = Stream::of(queue)?;
-        let mut count = shared.captures.count();
-        context.call(|api| {
-            // SAFETY: the stream is alive.
-            unsafe { api.cuStreamBeginCapture_v2(*handle, CAPTURE_MODE_RELAXED) }
-        })?;
-        *count += 1;
-        Ok(())
+        shared.captures.enter();
+        // SAFETY: the stream is alive.
+        let begin =
+            |api: &Api| unsafe { api.cuStreamBeginCapture_v2(*handle, CAPTURE_MODE_RELAXED) };
+        context.call(begin).inspect_err(|_| shared.captures.leave())
     }
 
     /// Ends the capture, even if it fails.
@@ -72,7 +93,7 @@ impl Graph {
             context.release(|api| api.cuGraphDestroy(graph));
             instance
         });
-        *shared.captures.count() -= 1;
+        shared.captures.leave();
         Ok(Self { context, handle: handle? })
     }
 

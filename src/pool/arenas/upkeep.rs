@@ -8,7 +8,7 @@ use crate::{
     error::{Error, Result},
     fork,
     order::{Chore, Timeline},
-    pool::{Checker, arena::Arena, stats::Tally},
+    pool::{Checker, stats::Tally},
 };
 
 impl Pool {
@@ -51,9 +51,10 @@ impl Pool {
         // Lets go of the dropped streams whose arenas are now empty.
         self.spares();
         if std::mem::take(&mut self.arenas.lock().stray_frees) {
-            let waited = self.supply.try_synchronize();
-            self.arenas.lock().stray_frees |= !matches!(waited, Ok(true));
-            waited?;
+            self.supply
+                .driver
+                .synchronize()
+                .inspect_err(|_| self.arenas.lock().stray_frees = true)?;
         }
         self.supply.heap.trim(0)
     }
@@ -86,26 +87,15 @@ impl Pool {
         let peak_live_bytes = arenas.tally().peak_live_bytes;
         arenas.retired = Tally { peak_live_bytes, ..arenas.retired.plus(arena.hot.lock().tally) };
         arenas.active.remove(&timeline.id());
-        arenas.spare.push(arena);
-        // A quarantine frees into arenas long after their streams went, so those get another turn.
-        // The latest go first, since they return loans to the earlier ones.
-        let turns = if self.checker.is_some() { usize::MAX } else { 1 };
-        let dropped = arenas.spare.iter().filter(|a| Some(a.timeline.id()) != arenas.reserve);
-        let dropped: Vec<_> = dropped.rev().take(turns).cloned().collect();
+        arenas.spare.push(Arc::clone(&arena));
         drop(arenas);
 
-        let result = dropped.into_iter().map(|arena| self.vacate(arena)).fold(Ok(()), Result::and);
-        self.spares();
-        result
-    }
-
-    /// Gives back what the arena of a dropped stream has free, without waiting.
-    fn vacate(&self, arena: Arc<Arena>) -> Result<()> {
         let result = arena.reclaim_all().and_then(|()| arena.shed());
         // Under `Direct` each array's own drop has queued one.
         self.arenas.lock().stray_frees |= !self.caches() || !matches!(result, Ok(false));
         let pages = arena.withdraw_pages(&mut { usize::MAX });
         if !pages.is_empty() {
+            let arena = Arc::clone(&arena);
             self.registry.reaper().defer(vec![arena.timeline.now()], Chore::Quick, move || {
                 // SAFETY: the reaper has seen the stream end its work.
                 if let Err(error) = unsafe { arena.release(pages, Ok(())) } {
@@ -113,6 +103,8 @@ impl Pool {
                 }
             });
         }
+        drop(arena);
+        self.spares();
         result.map(drop)
     }
 }
