@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use super::{Alarm, Checker, Pool};
+use super::{Alarm, Pool};
 use crate::{
     backend::Driver,
     error::Result,
@@ -48,7 +48,10 @@ impl Registry {
     /// Tidies up after the host has waited for `timelines`.
     pub(crate) fn settle(&self, timelines: &[Arc<Timeline>]) -> Result<()> {
         self.pools().iter().try_for_each(|pool| {
-            pool.checker().map_or(Ok(()), Checker::inspect)?;
+            if let Some(checker) = pool.checker() {
+                checker.inspect()?;
+                pool.release_dropped()?;
+            }
             timelines.iter().try_for_each(|timeline| pool.settle(timeline))
         })
     }

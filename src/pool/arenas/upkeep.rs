@@ -8,7 +8,7 @@ use crate::{
     error::{Error, Result},
     fork,
     order::{Chore, Timeline},
-    pool::{Checker, stats::Tally},
+    pool::{Checker, arena::Arena, stats::Tally},
 };
 
 impl Pool {
@@ -51,10 +51,9 @@ impl Pool {
         // Lets go of the dropped streams whose arenas are now empty.
         self.spares();
         if std::mem::take(&mut self.arenas.lock().stray_frees) {
-            self.supply
-                .driver
-                .synchronize()
-                .inspect_err(|_| self.arenas.lock().stray_frees = true)?;
+            let waited = self.supply.try_synchronize();
+            self.arenas.lock().stray_frees |= !matches!(waited, Ok(true));
+            waited?;
         }
         self.supply.heap.trim(0)
     }
@@ -71,13 +70,26 @@ impl Pool {
         {
             arena.return_loans()?;
             arena.release_down_to(keep)?;
-            for spare in self.spares() {
-                if !spare.collect()? && spare.timeline.now().poll() {
-                    spare.release_down_to(keep)?;
-                }
-            }
+            self.spares().iter().try_for_each(|spare| release_if_idle(spare, keep))?;
         }
         self.supply.heap.trim(keep)
+    }
+
+    /// Gives back what the quarantine has freed into the arenas of dropped streams, and so lets
+    /// go of those streams. Only for calls that may wait.
+    pub(in crate::pool) fn release_dropped(&self) -> Result<()> {
+        let Some(_trimming) = self.trimming.try_lock() else { return Ok(()) };
+        let reserve = self.arenas.lock().reserve;
+        // The latest go first, since they return loans to the earlier ones.
+        for arena in self.spares().into_iter().rev() {
+            if Some(arena.timeline.id()) != reserve && arena.timeline.queue().check_ready().is_ok()
+            {
+                arena.return_loans()?;
+                arena.timeline.seal()?;
+                release_if_idle(&arena, 0)?;
+            }
+        }
+        Ok(())
     }
 
     /// Gives up the arena of a stream that has been dropped. What cannot go yet is left to lend.
@@ -107,6 +119,12 @@ impl Pool {
         self.spares();
         result.map(drop)
     }
+}
+
+/// As [`Arena::release_down_to`], if that would wait for no work.
+fn release_if_idle(arena: &Arena, keep: usize) -> Result<()> {
+    let idle = !arena.collect()? && arena.timeline.now().poll();
+    if idle { arena.release_down_to(keep) } else { Ok(()) }
 }
 
 impl Drop for Pool {

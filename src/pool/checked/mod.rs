@@ -88,7 +88,10 @@ impl Checker {
         timeline.queue().check_ready()?;
         if !host::on_worker() {
             let excess = self.arrays.lock().excess();
-            self.release(excess)?;
+            if !excess.is_empty() {
+                self.release(excess)?;
+                pool.release_dropped()?;
+            }
         }
         let serial = self.serial.fetch_add(1, Relaxed);
         let array = Arc::new(Guarded::new(pool, timeline, serial, bytes, element_size, name)?);

@@ -197,14 +197,18 @@ fn quarantine_is_bounded_and_trim_empties_it(fx: &Fixture) -> Outcome {
 
 fn dropped_streams_go_once_their_arrays_leave_the_quarantine(fx: &Fixture) -> Outcome {
     let pool = fx.pool_builder().checked(true).build()?;
-    for _ in 0..100 {
-        let allocator = AsyncAllocator::<u8>::with_pool(&fx.device.new_stream()?, &pool)?;
-        (0..200).try_for_each(|_| allocator.uninit(1).map(drop))?;
-        fx.device.synchronize()?;
+    for synchronize in [false, true] {
+        for _ in 0..100 {
+            let allocator = AsyncAllocator::<u8>::with_pool(&fx.device.new_stream()?, &pool)?;
+            (0..200).try_for_each(|_| allocator.uninit(1).map(drop))?;
+            if synchronize {
+                fx.device.synchronize()?;
+            }
+        }
+        // The quarantine has room for the arrays of six of them.
+        let streams = fx.simulator().counts().live_streams;
+        assert!(streams < 20, "{streams} streams are open, with synchronize {synchronize}");
     }
-    // The quarantine has room for the arrays of six of them.
-    let streams = fx.simulator().counts().live_streams;
-    assert!(streams < 20, "{streams} streams are still open");
     Ok(())
 }
 
