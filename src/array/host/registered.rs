@@ -258,10 +258,13 @@ impl Scope {
     fn close(&mut self) -> Result<()> {
         let Some(claim) = self.claim.take() else { return Ok(()) };
         fork::check()?;
-        let waited =
-            self.memory.last_uses().iter().try_for_each(|point| point.event()?.synchronize());
-        // The borrow ends whatever happens. If this fails too, the device is lost and runs nothing.
-        let _ = waited.clone().or_else(|_| self.memory.device().driver().synchronize());
+        let uses = self.memory.last_uses();
+        let waited = uses.iter().try_for_each(|point| point.event()?.synchronize());
+        // The borrow ends whatever happens. The streams come first, since a capture on any other
+        // forbids a wait for the device. If neither works, the device is lost and runs nothing.
+        let _ = (waited.clone())
+            .or_else(|_| uses.iter().try_for_each(|point| point.timeline().synchronize()))
+            .or_else(|_| self.memory.device().driver().synchronize());
         // SAFETY: every use has ended.
         unsafe { claim.release() };
         waited
