@@ -80,8 +80,8 @@ impl Pool {
     /// was [reserved](PoolBuilder::reserve) included.
     ///
     /// If one of them has been dropped since the last trim, this waits for the whole device. During
-    /// a [capture](Stream::capture) on CUDA it cannot, and the driver may keep that stream's memory
-    /// until the next trim.
+    /// a [capture](crate::Stream::capture) on CUDA it cannot, and the driver may keep that stream's
+    /// memory until the next trim.
     pub fn trim(&self) -> Result<()> {
         let trimmed = self.memory().trim();
         self.watch().inspect(|watch| watch.record_reserved());
