@@ -111,7 +111,8 @@ impl Blocks {
     pub(crate) fn take(&mut self, size: usize) -> Option<Id> {
         let rounded = self.rounded(size);
         // A span that was made to measure is not rounded, and must serve its size again.
-        let id = self.find(rounded).or_else(|| self.find(size))?;
+        let exact = || if rounded > size { self.find(size) } else { None };
+        let id = self.find(rounded).or_else(exact)?;
         self.claim(id);
         self.shrink(id, rounded);
         Some(id)
