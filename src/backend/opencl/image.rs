@@ -26,7 +26,6 @@ use crate::{
     backend::{Addr, Driver, RawBytes},
     element::Scalar,
     error::{Bytes, Error, Result},
-    fork,
 };
 
 const CHANNEL_TYPES: [(Scalar, cl_channel_type); 8] = [
@@ -353,10 +352,6 @@ impl Surface {
 
 impl Drop for Surface {
     fn drop(&mut self) {
-        self.context.refund(self.bytes());
-        // The memory is free once its commands have run, and they need not start before a flush.
-        if !fork::in_child() {
-            self.context.flush().unwrap_or_else(|error| log::warn!("{error}"));
-        }
+        self.context.discharge(self.bytes());
     }
 }

@@ -22,6 +22,7 @@ use super::{
 use crate::{
     backend::{ALIGN, Addr, Heap, Pinning, Queue},
     error::{Error, Result},
+    fork,
 };
 
 /// One buffer an allocation. Offsets are aligned to [`ALIGN`]; the driver places the buffer itself.
@@ -44,8 +45,17 @@ impl Context {
         allocate().inspect_err(|_| self.refund(bytes))
     }
 
-    pub(super) fn refund(&self, bytes: usize) {
+    fn refund(&self, bytes: usize) {
         self.allocated.fetch_sub(bytes, Relaxed);
+    }
+
+    /// Counts the `bytes` of a buffer or image as given back.
+    pub(super) fn discharge(&self, bytes: usize) {
+        self.refund(bytes);
+        // The memory is free once its commands have run, and they need not start before a flush.
+        if !fork::in_child() {
+            self.flush().unwrap_or_else(|error| log::warn!("{error}"));
+        }
     }
 }
 
@@ -62,9 +72,7 @@ impl Heap for Buffers {
     unsafe fn free(&self, _queue: &dyn Queue, addr: Addr, bytes: usize) -> Result<()> {
         // SAFETY: the caller gives back the reference that `allocate` handed out.
         self.0.call("clReleaseMemObject", || unsafe { release_mem_object(raw(addr.buffer)) })?;
-        self.0.refund(bytes);
-        // The memory is free once its commands have run, and they need not start before a flush.
-        self.0.flush().unwrap_or_else(|error| log::warn!("{error}"));
+        self.0.discharge(bytes);
         Ok(())
     }
 
