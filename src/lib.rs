@@ -102,12 +102,15 @@ pub use self::{
     image::{Image, ImagePool, MemoryScope},
 };
 
-/// What [`arguments!`] expands to. It is no part of the API.
+/// What [`arguments!`] expands to, and what the Python package is built on. It is no part of the API.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::array::{
-        arguments::{Lend, Seal},
-        rebind::Rebind,
+    pub use crate::{
+        array::{
+            arguments::{Lend, Seal},
+            rebind::Rebind,
+        },
+        interop::UntypedBlock,
     };
     pub type Access<'a> = crate::order::Access<'a>;
 }

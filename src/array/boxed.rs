@@ -67,6 +67,13 @@ impl<T> DeviceBox<T> {
         Ok(Self::from_storage(storage, len))
     }
 
+    /// The same, if that takes nothing but a free block of the arena.
+    #[inline]
+    pub(crate) fn allocate_warm(arena: &ArenaRef, len: usize) -> Option<Self> {
+        let storage = if is_tracing() { None } else { Storage::allocate_warm::<T>(arena, len) };
+        Some(Self::from_storage(storage?, len))
+    }
+
     #[cold]
     #[inline(never)]
     #[track_caller]

@@ -1,13 +1,12 @@
 //! A pool behind `malloc` and `free`, for frameworks that keep their own order.
 
-use std::{collections::HashMap, ffi::c_void, fmt, mem::MaybeUninit, ptr};
+use std::{collections::HashMap, ffi::c_void, fmt};
 
+use super::untyped_block::{UntypedBlock, refuse_capture};
 use crate::{
-    array::{AsyncAllocator, DeviceBox},
-    backend,
+    array::AsyncAllocator,
     device::{Pool, Stream},
     error::{Error, Result},
-    order::Mode,
     sys::{fork::ProcessLocal, sync::Mutex},
 };
 
@@ -30,14 +29,7 @@ pub struct UntypedAllocator {
     /// By the id of their timeline.
     allocators: ProcessLocal<Mutex<HashMap<u64, AsyncAllocator<u8>>>>,
     /// By address.
-    live: ProcessLocal<Mutex<HashMap<usize, Allocation>>>,
-}
-
-struct Allocation {
-    /// `None` only while it drops.
-    block: Option<DeviceBox<MaybeUninit<u8>>>,
-    /// The other streams that use it.
-    users: Vec<Stream>,
+    live: ProcessLocal<Mutex<HashMap<usize, UntypedBlock>>>,
 }
 
 impl UntypedAllocator {
@@ -58,24 +50,15 @@ impl UntypedAllocator {
     #[track_caller]
     pub fn allocate(&self, stream: &Stream, bytes: usize) -> Result<*mut c_void> {
         stream.timeline().check(self.pool.device().id())?;
-        refuse_capture(stream)?;
         let new = || AsyncAllocator::with_pool(stream, &self.pool).expect("the device is checked");
         let allocator =
             self.allocators.get()?.lock().entry(stream.timeline().id()).or_insert_with(new).clone();
-        let block = allocator.uninit(bytes)?;
-        let addr = block.as_span().addr;
-        if addr.buffer != 0 {
-            let what = "bare addresses: use `AsyncAllocator`";
-            return Err(Error::unsupported(stream.device().id(), what));
+        let block = UntypedBlock::new(&allocator, bytes)?;
+        let address = block.address();
+        if !address.is_null() {
+            self.live.get()?.lock().insert(address.addr(), block);
         }
-        if bytes == 0 {
-            return Ok(ptr::null_mut());
-        }
-        self.live
-            .get()?
-            .lock()
-            .insert(addr.offset, Allocation { block: Some(block), users: Vec::new() });
-        Ok(addr.as_ptr())
+        Ok(address)
     }
 
     /// Whether `address` is the start of one of its live allocations.
@@ -94,8 +77,7 @@ impl UntypedAllocator {
         }
         refuse_capture(stream)?;
         match live.lock().get_mut(&address.addr()) {
-            Some(Allocation { users, .. }) if !users.contains(stream) => users.push(stream.clone()),
-            Some(_) => {}
+            Some(block) => block.record_stream(stream),
             None => return null_or_unknown(address),
         }
         Ok(())
@@ -110,38 +92,11 @@ impl UntypedAllocator {
     }
 }
 
-fn refuse_capture(stream: &Stream) -> Result<()> {
-    let timeline = stream.timeline();
-    if timeline.is_recording() {
-        let what = "bare addresses in a graph: use `AsyncAllocator`";
-        return Err(Error::unsupported(timeline.device(), what));
-    }
-    timeline.queue().check_ready()
-}
-
 fn null_or_unknown(address: *mut c_void) -> Result<()> {
     if address.is_null() {
         return Ok(());
     }
     Err(Error::invalid(format!("{address:p} is not the start of one of the live allocations")))
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        let Some(block) = self.block.take() else { return };
-        // The framework's work was not counted, and whoever takes the block waits only for a count.
-        block.stream().timeline().count();
-        let access = block.as_span().access(Mode::Read);
-        let noted = self
-            .users
-            .iter()
-            .try_for_each(|user| backend::insist(|| user.timeline().note_foreign(&access)));
-        if let Err(error) = noted {
-            block.stream().timeline().report(error);
-            // It may be in use for ever.
-            std::mem::forget(block);
-        }
-    }
 }
 
 impl fmt::Debug for UntypedAllocator {

@@ -1,10 +1,10 @@
 //! The native side of `streambox.torch`, `streambox.cupy` and `streambox.numba`: the pools that they
 //! share, and blocks of them that a Python object owns.
 
-use std::{error::Error as StdError, ffi::c_int, ptr};
+use std::{error::Error as StdError, ffi::c_int, mem, ptr};
 
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
-use streambox::{AsyncAllocator, Backend, Stream, UntypedAllocator};
+use streambox::{__private::UntypedBlock, AsyncAllocator, Backend, Stream};
 use streambox_torch::pools::{self, Gpu};
 
 use super::exception;
@@ -56,15 +56,16 @@ pub fn resume(py: Python<'_>) -> PyResult<()> {
 /// earlier work of all blocking streams before their later work, so any of them may use a block.
 #[pyclass(frozen, name = "_Allocator", module = "streambox_py")]
 pub struct Allocator {
-    memory: UntypedAllocator,
-    stream: Stream,
+    bytes: AsyncAllocator<u8>,
+    /// CUDA cannot capture the default stream, so it need not be asked whether it is.
+    is_default: bool,
     fences: bool,
 }
 
 #[pymethods]
 impl Allocator {
     #[new]
-    fn new(
+    pub fn new(
         py: Python<'_>,
         device: c_int,
         handle: usize,
@@ -82,17 +83,21 @@ impl Allocator {
                     handle => Stream::from_cuda(gpu.pool().device(), handle, owner),
                 }
             }?;
-            Ok(Self { memory: UntypedAllocator::new(gpu.pool()), stream, fences })
+            let bytes = AsyncAllocator::with_pool(&stream, gpu.pool())?;
+            Ok(Self { bytes, is_default: handle == 0, fences })
         };
         py.detach(open).map_err(pool_exception)
     }
 
     /// Waits only if it is recovering from a lack of memory.
-    fn allocate(this: Bound<'_, Self>, size: usize) -> PyResult<Block> {
-        let Self { memory, stream, .. } = this.get();
-        let address =
-            this.py().detach(|| memory.allocate(stream, size).map(<*mut _>::expose_provenance));
-        Ok(Block { address: address.map_err(exception)?, allocator: this.unbind() })
+    pub fn allocate(&self, py: Python<'_>, size: usize) -> PyResult<Block> {
+        // The interpreter's lock is kept only where the driver is not called.
+        let memory = match self.is_default.then(|| UntypedBlock::cached(&self.bytes, size)) {
+            Some(Some(memory)) => memory,
+            _ => py.detach(|| UntypedBlock::new(&self.bytes, size)).map_err(exception)?,
+        };
+        let fence = self.fences.then(|| self.bytes.stream().clone());
+        Ok(Block { address: memory.address().expose_provenance(), memory: Some(memory), fence })
     }
 }
 
@@ -100,17 +105,16 @@ impl Allocator {
 #[pyclass(frozen, name = "_Block", module = "streambox_py")]
 pub struct Block {
     #[pyo3(get)]
-    address: usize,
-    allocator: Py<Allocator>,
+    pub address: usize,
+    memory: Option<UntypedBlock>,
+    fence: Option<Stream>,
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let Allocator { memory, stream, fences } = self.allocator.get();
-        // Without its fence the block may be in use for ever, and so is kept.
-        if !fences || stream.record().is_ok() {
-            // It is the allocator's, so this fails only in a forked child, which frees nothing.
-            let _ = memory.free(ptr::with_exposed_provenance_mut(self.address));
+        if self.fence.as_ref().is_some_and(|stream| stream.record().is_err()) {
+            // Without its fence it may be in use for ever.
+            mem::forget(self.memory.take());
         }
     }
 }

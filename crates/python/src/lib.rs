@@ -7,6 +7,7 @@
 //! ```
 
 mod capsule;
+mod cupy;
 mod frameworks;
 mod typed;
 mod weights;
@@ -28,6 +29,7 @@ mod streambox_py {
     #[pymodule_export]
     use super::{
         Array, Stream,
+        cupy::CuPyAllocator,
         frameworks::{Allocator, Block, configure, resume, stats, suspend, trim},
     };
 }

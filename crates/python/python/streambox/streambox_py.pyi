@@ -1,5 +1,5 @@
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 __all__ = [
@@ -7,6 +7,7 @@ __all__ = [
     "Stream",
     "_Allocator",
     "_Block",
+    "_CuPyAllocator",
     "_configure",
     "_resume",
     "_stats",
@@ -52,6 +53,13 @@ class Array:
 class _Allocator:
     def __new__(cls, device: int, handle: int, owner: object, fences: bool) -> _Allocator: ...
     def allocate(self, size: int) -> _Block: ...
+
+@final
+class _CuPyAllocator:
+    def __new__(
+        cls, cuda: object, retry: Callable[[_Allocator, int, int], _Block]
+    ) -> _CuPyAllocator: ...
+    def allocate(self, size: int) -> Any: ...
 
 @final
 class _Block:
