@@ -2,55 +2,60 @@
 
 use std::{
     ffi::c_int,
-    mem,
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use pyo3::{exceptions::PyMemoryError, intern, prelude::*};
+use pyo3::{exceptions::PyMemoryError, prelude::*};
 
 use super::frameworks::Allocator;
 
 /// Each allocator that is kept keeps its stream alive, and a program may make streams for ever.
 const MOST_STREAMS: usize = 64;
 
-/// By device and handle.
-type Allocators = Vec<((c_int, usize), Py<Allocator>)>;
+struct Known {
+    device: c_int,
+    stream: Py<PyAny>,
+    allocator: Py<Allocator>,
+}
 
 #[pyclass(frozen, name = "_CuPyAllocator", module = "streambox_py")]
 pub struct CuPyAllocator {
     get_device: Py<PyAny>,
-    get_current_stream: Py<PyAny>,
+    get_stream: Py<PyAny>,
     external_stream: Py<PyAny>,
     unowned_memory: Py<PyAny>,
     memory_pointer: Py<PyAny>,
     retry: Py<PyAny>,
     /// No Python code runs under its lock, since any may allocate.
-    allocators: Mutex<Allocators>,
+    known: Mutex<Vec<Known>>,
 }
 
 #[pymethods]
 impl CuPyAllocator {
-    /// `cuda` is the module `cupy.cuda`. `retry(allocator, size, device)` meets a lack of memory.
+    /// `cuda` is the module `cupy.cuda`. `get_stream(device)` gives the current one, and
+    /// `retry(allocator, size, device)` meets a lack of memory.
     #[new]
-    fn new(cuda: &Bound<'_, PyAny>, retry: Py<PyAny>) -> PyResult<Self> {
+    fn new(cuda: &Bound<'_, PyAny>, get_stream: Py<PyAny>, retry: Py<PyAny>) -> PyResult<Self> {
         Ok(Self {
             get_device: cuda.getattr("runtime")?.getattr("getDevice")?.unbind(),
-            get_current_stream: cuda.getattr("get_current_stream")?.unbind(),
+            get_stream,
             external_stream: cuda.getattr("ExternalStream")?.unbind(),
             unowned_memory: cuda.getattr("UnownedMemory")?.unbind(),
             memory_pointer: cuda.getattr("MemoryPointer")?.unbind(),
             retry,
-            allocators: Mutex::default(),
+            known: Mutex::default(),
         })
     }
 
     /// A `MemoryPointer`, for work on CuPy's current stream.
-    fn allocate<'py>(&self, py: Python<'py>, size: usize) -> PyResult<Bound<'py, PyAny>> {
-        let device = self.get_device.bind(py).call0()?.extract()?;
-        let allocator = self.allocator(device, self.get_current_stream.bind(py).call0()?)?;
-        let block = match allocator.get().allocate(py, size) {
+    fn allocate<'py>(&self, size: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let py = size.py();
+        let device = self.get_device.bind(py).call0()?;
+        let stream = self.get_stream.bind(py).call1((&device,))?;
+        let allocator = self.allocator(device.extract()?, stream)?;
+        let block = match allocator.get().allocate(py, size.extract()?) {
             Err(error) if error.is_instance_of::<PyMemoryError>(py) => {
-                self.retry.bind(py).call1((allocator, size, device))?.cast_into()?
+                self.retry.bind(py).call1((allocator, size, &device))?.cast_into()?
             }
             block => Bound::new(py, block?)?,
         };
@@ -60,8 +65,8 @@ impl CuPyAllocator {
 }
 
 impl CuPyAllocator {
-    fn allocators(&self) -> MutexGuard<'_, Allocators> {
-        self.allocators.lock().unwrap_or_else(PoisonError::into_inner)
+    fn known(&self) -> MutexGuard<'_, Vec<Known>> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn allocator<'py>(
@@ -70,19 +75,19 @@ impl CuPyAllocator {
         stream: Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, Allocator>> {
         let py = stream.py();
-        let key = (device, stream.getattr(intern!(py, "ptr"))?.extract()?);
-        if let Some((_, known)) = self.allocators().iter().rfind(|(it, _)| *it == key) {
-            return Ok(known.bind(py).clone());
+        let is_it = |it: &&Known| it.device == device && stream.is(&it.stream);
+        if let Some(known) = self.known().iter().rfind(is_it) {
+            return Ok(known.allocator.bind(py).clone());
         }
+        let (handle, owner) = (stream.getattr("ptr")?.extract()?, stream.clone().unbind());
+        let new = Bound::new(py, Allocator::new(py, device, handle, owner, false)?)?;
         // Such an object does not keep its stream, so the pool lets go of that with the array.
-        let is_external = stream.is_instance(self.external_stream.bind(py))?;
-        let new = Bound::new(py, Allocator::new(py, device, key.1, stream.unbind(), false)?)?;
-        if !is_external {
-            let mut kept = self.allocators();
-            let forgotten = (kept.len() >= MOST_STREAMS).then(|| mem::take(&mut *kept));
-            kept.push((key, new.clone().unbind()));
-            drop(kept);
-            drop(forgotten);
+        if !stream.is_instance(self.external_stream.bind(py))? {
+            let mut known = self.known();
+            let oldest = (known.len() == MOST_STREAMS).then(|| known.remove(0));
+            known.push(Known { device, stream: stream.unbind(), allocator: new.clone().unbind() });
+            drop(known);
+            drop(oldest);
         }
         Ok(new)
     }

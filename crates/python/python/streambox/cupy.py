@@ -26,4 +26,9 @@ def _retry(allocator: native._Allocator, size: int, device: int) -> native._Bloc
         raise cupy.cuda.memory.OutOfMemoryError(size, stats(device).reserved_bytes) from error
 
 
-_allocator = native._CuPyAllocator(cupy.cuda, _retry)
+# From CuPy 13 on it can be told the device, and need not ask for that again.
+_get_stream = cupy.cuda.get_current_stream
+if int(cupy.__version__.partition(".")[0]) < 13:
+    _get_stream = lambda _device: cupy.cuda.get_current_stream()
+
+_allocator = native._CuPyAllocator(cupy.cuda, _get_stream, _retry)

@@ -57,7 +57,10 @@ class _Allocator:
 @final
 class _CuPyAllocator:
     def __new__(
-        cls, cuda: object, retry: Callable[[_Allocator, int, int], _Block]
+        cls,
+        cuda: object,
+        get_stream: Callable[[int], object],
+        retry: Callable[[_Allocator, int, int], _Block],
     ) -> _CuPyAllocator: ...
     def allocate(self, size: int) -> Any: ...
 
