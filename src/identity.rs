@@ -45,7 +45,12 @@ impl DeviceId {
 
 impl fmt::Display for DeviceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{}:{}", self.backend, self.ordinal))
+        let Self { backend, ordinal } = self;
+        // Padding takes a string of its own, which each line of a trace would pay for.
+        match f.width().or(f.precision()) {
+            Some(_) => f.pad(&format!("{backend}:{ordinal}")),
+            None => write!(f, "{backend}:{ordinal}"),
+        }
     }
 }
 
