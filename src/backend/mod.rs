@@ -269,6 +269,11 @@ pub(crate) trait Queue: Any + Send + Sync {
     ) -> Result<()>;
     /// Copies within the device. Either side, or both, can also be pinned host memory.
     unsafe fn copy(&self, dst: Addr, src: Addr, bytes: usize) -> Result<()>;
+    /// As [`copy`](Self::copy), for a caller that is about to wait for it. So this may wait too.
+    unsafe fn fetch(&self, dst: Addr, src: Addr, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.copy(dst, src, bytes) }
+    }
     /// As [`copy`](Self::copy), for `height` rows of `width` bytes. No pitch is under `width`.
     unsafe fn copy_rows(&self, dst: Rows, src: Rows, width: usize, height: usize) -> Result<()>;
     /// Copies from any host memory, pinned or not, and is done with `src` on return. May wait.

@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, mem::MaybeUninit, ops::Range, slice};
 
-use super::{PinnedBlock, Staging, copy, copy_batch, new_vec, pageable};
+use super::{PinnedBlock, Staging, copy, copy_batch, new_vec, pageable, registry::for_each_piece};
 use crate::{
     backend::{Addr, RawCopy},
     error::Result,
@@ -80,7 +80,7 @@ impl<'a> StagedChunk<'a> {
         }
     }
 
-    /// Enqueues the copy of all its bytes from `src`.
+    /// Enqueues the copy of all its bytes from `src`. May wait.
     ///
     /// # Safety
     /// The call is part of an operation of the staging's stream that reads that many at `src`.
@@ -90,7 +90,9 @@ impl<'a> StagedChunk<'a> {
         // SAFETY: the caller's promise, and as in `send_part`.
         unsafe {
             match self.block {
-                Some(_) => copy(timeline, self.addr, src, self.bytes),
+                Some(_) => for_each_piece(timeline, &[src], self.bytes, |at, bytes| {
+                    timeline.queue().fetch(self.addr.add(at), src.add(at), bytes)
+                }),
                 None => pageable::read(timeline, slice::from_raw_parts_mut(start, self.bytes), src),
             }
         }

@@ -23,7 +23,7 @@ use crate::{
 const LONG: usize = 4 << 20;
 
 /// Up to here, one more copy on the host costs less than asking whether the memory is pinned.
-const TINY: usize = 8 << 10;
+const TINY: usize = 16 << 10;
 
 /// Up to here, the driver's own upload of pinned memory would copy it too.
 const SHORT: usize = 1 << 20;

@@ -158,12 +158,12 @@ fn pinned_bytes_at(stream: &Stream, addr: Addr) -> Result<Option<usize>> {
     Ok(region.map(|region| region.range.end - addr.offset))
 }
 
-/// A copy of which one side may be pageable, so that the driver may wait inside the call.
+/// A copy inside which the driver may wait: it does if a side is pageable, or both are the host's.
 ///
 /// # Safety
 /// Both ranges are valid for as long as the driver uses them.
 #[inline]
-unsafe fn with_host(stream: &Stream, dst: Addr, src: Addr, bytes: usize) -> Result<()> {
+pub(super) unsafe fn with_host(stream: &Stream, dst: Addr, src: Addr, bytes: usize) -> Result<()> {
     // SAFETY: the caller vouches for the ranges.
     stream
         .context

@@ -181,6 +181,11 @@ impl Queue for Stream {
         self.context.within(|| unsafe { super::copy::contiguous(self, dst, src, bytes) })
     }
 
+    unsafe fn fetch(&self, dst: Addr, src: Addr, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { super::copy::with_host(self, dst, src, bytes) }
+    }
+
     unsafe fn copy_rows(&self, dst: Rows, src: Rows, width: usize, height: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges.
         unsafe { super::copy::rows(self, dst, src, width, height) }
