@@ -11,7 +11,7 @@ fn main() -> Result<(), build::Error> {
     if let Err(error) = prepare::pages() {
         build::warn(&format!("rustdoc will fail, for the manual could not be copied: {error}"));
     }
-    let files = ["kernels/convert.cu", "kernels/copy_batch.cu", "kernels/fill.cu"];
+    let files = ["kernels/bytes.cu", "kernels/convert.cu"];
     let kernels = files.into_iter().fold(build::Kernels::new().optional(), build::Kernels::file);
     kernels.compile().or_else(|error| {
         build::warn(&format!("using the shipped PTX, because: {error}"));

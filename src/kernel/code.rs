@@ -81,7 +81,7 @@ macro_rules! embed {
 ///
 /// ```
 /// const FILL: streambox::DeviceCode =
-///     streambox::embed_files!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/ptx/fill.ptx"));
+///     streambox::embed_files!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/ptx/bytes.ptx"));
 /// assert!(FILL.ptx().is_some_and(|text| text.contains(".entry fill")));
 /// ```
 #[macro_export]

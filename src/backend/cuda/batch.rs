@@ -1,10 +1,9 @@
-//! Makes many copies with few launches of the kernel in `kernels/copy_batch.cu`.
+//! Makes many copies with few launches of the kernel in `kernels/copy_batch.cuh`.
 //!
 //! The driver takes about 4 µs for each copy, even of a batch of its own.
 
 use super::{
-    context::Context,
-    module::{Function, Module, arguments, own_images},
+    module::{Function, Module, arguments},
     queue::Stream,
     raw,
 };
@@ -32,8 +31,7 @@ pub(super) struct Batch {
 pub(super) struct BatchCopier(Function);
 
 impl BatchCopier {
-    pub(super) fn load(context: Context) -> Result<Self> {
-        let module = Module::load(context, "copy_batch", &own_images!("copy_batch"))?;
+    pub(super) fn of(module: &Module) -> Result<Self> {
         module.function("copy_batch").map(Self)
     }
 

@@ -12,6 +12,7 @@ use super::{
     graph::Captures,
     heap::{Blocking, Pools},
     info,
+    module::{Module, own_images},
     paging::Pages,
     pinning::KernelReach,
     queue::Stream,
@@ -50,10 +51,11 @@ pub(super) struct Shared {
 
 impl Gpu {
     pub(super) fn open(context: Context) -> Result<Self> {
+        let module = Module::load(context, "bytes", &own_images!("bytes"))?;
         let shared = Shared {
-            filler: Filler::load(context)?,
+            filler: Filler::of(&module)?,
             converters: Converters::default(),
-            batch_copier: BatchCopier::load(context)?,
+            batch_copier: BatchCopier::of(&module)?,
             captures: Captures::default(),
             reach: KernelReach::of(context),
             reads_in_place: context.supports(Attribute::PageableMemoryAccessUsesHostPageTables),

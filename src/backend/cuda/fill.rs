@@ -1,12 +1,11 @@
-//! Picks the calls that repeat a pattern over a range. The kernels are in `kernels/fill.cu`.
+//! Picks the calls that repeat a pattern over a range. The kernels are in `kernels/fill.cuh`.
 //!
 //! A pattern may hold a struct's padding, so its bytes are moved about but never looked at.
 
 use std::mem::MaybeUninit;
 
 use super::{
-    context::Context,
-    module::{Function, Module, arguments, own_images},
+    module::{Function, Module, arguments},
     queue::Stream,
     raw,
 };
@@ -104,8 +103,7 @@ pub(super) struct Filler {
 }
 
 impl Filler {
-    pub(super) fn load(context: Context) -> Result<Self> {
-        let module = Module::load(context, "fill", &own_images!("fill"))?;
+    pub(super) fn of(module: &Module) -> Result<Self> {
         Ok(Self {
             fill: module.function("fill")?,
             seed: module.function("seed")?,

@@ -32,18 +32,22 @@ struct Piece {
 
 static __device__ u64 thread_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
+// `i % period`, for `i` under 2^48 and a period under 2^16. Opening a device compiles these kernels,
+// and each 64-bit division adds milliseconds to that.
+static __device__ u32 phase(u64 i, u32 period) { return (u32(i >> 16) % period << 16 | u32(i & 0xffff)) % period; }
+
 // Fills a span whose period fits in a Pattern.
 extern "C" __global__ void fill(const Span span, const Pattern pattern) {
   const u64 i = thread_index();
   if (i < span.words) {
-    span.body[i] = span.period == 1 ? pattern.words[0] : pattern.words[i % span.period];
+    span.body[i] = span.period == 1 ? pattern.words[0] : pattern.words[phase(i, span.period)];
   }
   if (blockIdx.x != 0) return;
 
   u8* const bytes = reinterpret_cast<u8*>(span.body);
   const u32 period = span.period * WORD;
   if (i < span.head) *(bytes - 1 - i) = pattern.bytes[period - 1 - threadIdx.x % period];
-  if (i < span.tail) bytes[span.words * WORD + i] = pattern.bytes[span.words % span.period * WORD + i];
+  if (i < span.tail) bytes[span.words * WORD + i] = pattern.bytes[phase(span.words, span.period) * WORD + i];
 }
 
 // Repeats the first `period` bytes of `piece` over `len` bytes.
