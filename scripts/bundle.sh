@@ -86,8 +86,8 @@ part_cust-cudarc() {
 # interop/: the package streambox, the module streambox_py and their tests, for PYTHONPATH
 part_python() {
   copy_interop_runner
-  cargo build --release -p streambox-py
-  install -s "$CARGO_TARGET_DIR/release/libstreambox_py.so" "$out/interop/streambox_py.abi3.so"
+  cargo build --profile wheel -p streambox-py
+  install -s "$CARGO_TARGET_DIR/wheel/libstreambox_py.so" "$out/interop/streambox_py.abi3.so"
   cp -rL crates/python/python/streambox "$out/interop"
   echo 'import sys, streambox_py; sys.modules[__name__] = streambox_py' >"$out/interop/streambox/streambox_py.py"
   install -D -m 644 -t "$out/interop/python" crates/python/tests/*.py

@@ -74,8 +74,8 @@ impl Drop for UntypedBlock {
         let timeline = memory.stream().timeline();
         // The framework's work was not counted, and whoever takes the block waits only for a count.
         timeline.count();
-        let access = memory.as_span().access(Mode::Read);
-        let note = |user: &Stream| backend::insist(|| user.timeline().note_foreign(&access));
+        let access = || memory.as_span().access(Mode::Read);
+        let note = |user: &Stream| backend::insist(|| user.timeline().note_foreign(&access()));
         if let Err(error) = self.users.iter().try_for_each(note) {
             timeline.report(error);
             // It may be in use for ever.
