@@ -49,11 +49,17 @@ impl UntypedAllocator {
     /// Fails while the stream is being captured: the graph would use the memory after its free.
     #[track_caller]
     pub fn allocate(&self, stream: &Stream, bytes: usize) -> Result<*mut c_void> {
-        stream.timeline().check(self.pool.device().id())?;
-        let new = || AsyncAllocator::with_pool(stream, &self.pool).expect("the device is checked");
-        let allocator =
-            self.allocators.get()?.lock().entry(stream.timeline().id()).or_insert_with(new).clone();
-        let block = UntypedBlock::new(&allocator, bytes)?;
+        let (allocators, id) = (self.allocators.get()?, stream.timeline().id());
+        let known = allocators.lock().get(&id).cloned();
+        let block = match known {
+            Some(allocator) => UntypedBlock::new(&allocator, bytes)?,
+            None => {
+                let allocator = AsyncAllocator::with_pool(stream, &self.pool)?;
+                let block = UntypedBlock::new(&allocator, bytes)?;
+                allocators.lock().entry(id).or_insert_with(|| allocator.clone());
+                block
+            }
+        };
         let address = block.address();
         if !address.is_null() {
             self.live.get()?.lock().insert(address.addr(), block);

@@ -57,8 +57,8 @@ pub fn resume(py: Python<'_>) -> PyResult<()> {
 #[pyclass(frozen, name = "_Allocator", module = "streambox_py")]
 pub struct Allocator {
     bytes: AsyncAllocator<u8>,
-    /// CUDA cannot capture the default stream, so it need not be asked whether it is.
-    is_default: bool,
+    /// Whether a stream that its blocks are for can be under capture. The default one cannot.
+    may_be_captured: bool,
     fences: bool,
 }
 
@@ -84,7 +84,7 @@ impl Allocator {
                 }
             }?;
             let bytes = AsyncAllocator::with_pool(&stream, gpu.pool())?;
-            Ok(Self { bytes, is_default: handle == 0, fences })
+            Ok(Self { bytes, may_be_captured: handle != 0 || fences, fences })
         };
         py.detach(open).map_err(pool_exception)
     }
@@ -92,9 +92,10 @@ impl Allocator {
     /// Waits only if it is recovering from a lack of memory.
     pub fn allocate(&self, py: Python<'_>, size: usize) -> PyResult<Block> {
         // The interpreter's lock is kept only where the driver is not called.
-        let memory = match self.is_default.then(|| UntypedBlock::cached(&self.bytes, size)) {
-            Some(Some(memory)) => memory,
-            _ => py.detach(|| UntypedBlock::new(&self.bytes, size)).map_err(exception)?,
+        let cached = (!self.may_be_captured).then(|| UntypedBlock::cached(&self.bytes, size));
+        let memory = match cached.flatten() {
+            Some(memory) => memory,
+            None => py.detach(|| UntypedBlock::new(&self.bytes, size)).map_err(exception)?,
         };
         let fence = self.fences.then(|| self.bytes.stream().clone());
         Ok(Block { address: memory.address().expose_provenance(), memory: Some(memory), fence })

@@ -80,6 +80,30 @@ def test_external_stream_can_be_destroyed_after_its_arrays():
     assert streambox.cupy.stats().reserved_bytes == 0
 
 
+def test_capture_is_refused_even_a_cached_block():
+    streambox.cupy.install()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cupy.empty(1)
+        stream.begin_capture()
+        with pytest.raises(RuntimeError, match="capturing"):
+            cupy.empty(1)
+        cupy.cuda.runtime.streamEndCapture(stream.ptr)
+        assert cupy.empty(1).data.ptr
+
+
+def test_suspended_pool_refuses_even_a_cached_block():
+    pytest.importorskip("torch")
+    streambox.torch.install(suspendable=True)
+    streambox.cupy.install()
+    kept = cupy.asarray([7])
+    cupy.empty(1)
+    streambox.torch.suspend()
+    with pytest.raises(RuntimeError, match="suspended"):
+        cupy.empty(1)
+    streambox.torch.resume()
+    assert kept.get()[0] == 7
+
+
 def test_per_thread_stream_is_refused():
     streambox.cupy.install()
     with cupy.cuda.Stream.ptds, pytest.raises(RuntimeError, match="per-thread default stream"):
