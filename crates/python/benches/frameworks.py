@@ -137,13 +137,22 @@ def cupy_pair(ours: bool) -> Figures:
 
     if ours:
         streambox.cupy.install()
-    rounds = timeit.repeat(lambda: cupy.empty(1024, "f4"), number=100_000, repeat=8)
-    return {"ns": statistics.median(rounds[1:]) * 1e4}
+
+    def ns(stream: Any) -> float:
+        with stream:
+            rounds = timeit.repeat(lambda: cupy.empty(1024, "f4"), number=20_000, repeat=21)
+        return statistics.median(rounds) / 20_000 * 1e9
+
+    return {"the default stream": ns(cupy.cuda.Stream.null), "another": ns(cupy.cuda.Stream())}
 
 
 def as_quick(theirs: Figures, ours: Figures) -> Claims:
-    claim = f"cupy.empty and its free take {ours['ns']:.0f} ns against {theirs['ns']:.0f}"
-    return {claim: ours["ns"] <= theirs["ns"]}
+    return {
+        f"on {stream}, cupy.empty and its free take {ns:.0f} ns against {theirs[stream]:.0f}": (
+            ns <= theirs[stream]
+        )
+        for stream, ns in ours.items()
+    }
 
 
 def load(ours: bool) -> Figures:
