@@ -162,3 +162,15 @@ fn two_owners_share_one_thread() {
         race(copy, copy);
     });
 }
+
+#[test]
+fn thread_that_is_woken_for_no_piece_still_comes_for_the_next() {
+    model(|threads| {
+        let buffers = Buffers::default();
+        buffers.with_scope(threads, 1, |scope| buffers.round_trip(scope, 1, only_call));
+        buffers.with_scope(threads, 1, |scope| {
+            scope.fill_seats();
+            buffers.round_trip(scope, 2, only_call);
+        });
+    });
+}

@@ -84,12 +84,14 @@ impl HostSlice {
             return Ok(None);
         }
         let (unit, host_unit) = (self.format.device_size(), self.format.host_size());
-        let plan = Plan::new(self.len, unit, host_unit, device.threads());
+        let is_shared = self.direction == Direction::Up || self.len * host_unit >= LONG;
+        let threads = if is_shared { device.threads() } else { 0 };
+        let plan = Plan::new(self.len, unit, host_unit, threads);
         Ok(Some(match self.direction {
             Direction::Up if self.format == Format::Bytes => plan.for_a_slice(),
             Direction::Up => plan,
-            _ if plan.host_bytes < LONG => plan.unshared(),
-            Direction::Down => plan,
+            _ if !is_shared => plan,
+            Direction::Down => plan.for_a_download(),
             Direction::DownToFresh => plan.for_fresh_pages(self.addr, host_unit),
         }))
     }

@@ -25,6 +25,9 @@ const SMALLEST_SHARE: usize = 256 << 10;
 const LARGEST_SHARE: usize = 1 << 20;
 const LARGEST_CHUNK: usize = 4 << 20;
 
+/// A download to a slice has at least so many chunks.
+const FEWEST_CHUNKS_DOWN: usize = 8;
+
 /// What a transfer holds if it is too long for the quota, and so has to wait for its stream anyway.
 const WORKING_SET: usize = 32 << 20;
 
@@ -96,6 +99,12 @@ impl Plan {
         Self { is_uncached: self.len >= UNCACHED_FROM && !keeps_ahead, ..self }
     }
 
+    /// For a download to a slice, whose threads have nothing to do until its first chunk is there.
+    pub(super) fn for_a_download(self) -> Self {
+        let pieces = (self.len / FEWEST_CHUNKS_DOWN / self.piece).max(1);
+        Self { chunk: self.chunk.min(pieces * self.piece), ..self }
+    }
+
     /// For a source whose every read waits for a disk.
     pub(super) fn for_a_disk(self) -> Self {
         Self { piece: self.piece.max(DISK_PIECE / self.unit), is_from_a_disk: true, ..self }
@@ -110,7 +119,8 @@ impl Plan {
     /// pages, since two that fault on one would both clear it.
     pub(super) fn for_fresh_pages(self, host: Addr, host_unit: usize) -> Self {
         let (piece, skew) = (HUGE_PAGE / host_unit, host.offset % HUGE_PAGE / host_unit);
-        Self { limit: QUOTA, chunk: piece, piece, skew, ..self }
+        let threads = self.threads.min(WORKING_SET / HUGE_PAGE);
+        Self { threads, limit: WORKING_SET, chunk: piece, piece, skew, ..self }
     }
 
     pub(super) fn chunks(self) -> impl Iterator<Item = Range<usize>> {
@@ -157,6 +167,7 @@ mod tests {
                 plan =
                     plan.for_fresh_pages(Addr { buffer: 0, offset: rng.usize(..1 << 30) * 8 }, 8);
             }
+            plan = if rng.u8(..5) == 0 { plan.for_a_download() } else { plan };
             plan = if rng.u8(..5) == 0 { plan.for_a_disk() } else { plan };
             let mut next = 0;
             for chunk in plan.chunks() {

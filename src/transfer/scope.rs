@@ -196,6 +196,11 @@ impl CopyScope {
         self.threads.call_for(&self.pieces);
     }
 
+    /// Has a thread awake for each seat, if there are so many, however few the pieces are.
+    pub(super) fn fill_seats(&self) {
+        self.threads.wake(self.pieces.seats.saturating_sub(self.pieces.present.load(Relaxed)));
+    }
+
     /// Spends a moment on the work: calls for help, and does a piece or else pauses.
     pub(super) fn take_part(&mut self) {
         self.call_for_help();

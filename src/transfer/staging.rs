@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// How many chunks a download asks for before the host needs them.
-const READ_AHEAD: usize = 4;
+const READ_AHEAD: usize = 8;
 
 /// The link's step of a chunk: one operation of the stream, which sends or receives it.
 pub(crate) type Link<'a> = dyn Fn(&StagedChunk<'_>) -> Result<()> + 'a;
@@ -117,6 +117,9 @@ impl<'a> Staging<'a> {
         // They outlive the threads' work.
         let (mut arriving, mut draining) = (VecDeque::new(), VecDeque::new());
         CopyScope::run(self.plan.threads, drain, |scope| {
+            // The chunks are in the caches of those who last drained them, and the link writes over
+            // that of a sleeping core slowly. So the threads are woken before there is work for them.
+            scope.fill_seats();
             while self.open.get() > 0 || ranges.peek().is_some() {
                 while pop_finished(&mut draining, scope)?.is_some() {}
                 if arriving.len() < READ_AHEAD
@@ -128,6 +131,7 @@ impl<'a> Staging<'a> {
                 } else if self.plan.wants_a_chunk(scope.pending())
                     && let Some(chunk) = pop_arrived(&mut arriving, scope.pending() == 0)?
                 {
+                    scope.fill_seats();
                     self.offer(chunk, scope, &mut draining);
                 } else {
                     scope.assist();

@@ -103,6 +103,19 @@ impl CopyThreads {
         }
     }
 
+    /// Wakes up to `count` threads, less those that are looking already, whether or not there is work.
+    pub(super) fn wake(&self, count: usize) {
+        let wanted = count.saturating_sub(self.looking.load(Relaxed));
+        let Some(mut state) = (wanted > 0).then(|| self.state.try_lock()).flatten() else { return };
+        let woken = wanted.min(state.sleeping);
+        (state.sleeping, state.waking) = (state.sleeping - woken, state.waking + woken);
+        self.looking.fetch_add(woken, Relaxed);
+        drop(state);
+        if woken > 0 {
+            self.wanted.notify_all();
+        }
+    }
+
     /// Ends the threads, as a model must.
     #[cfg(all(test, streambox_loom))]
     pub(super) fn dismiss(&self) {

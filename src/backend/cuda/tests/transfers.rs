@@ -238,3 +238,13 @@ fn long_future_takes_from_its_arrays_pool_only_if_that_has_room_to_spare() -> Re
     assert_eq!(s.device.pool().stats().peak_live_bytes, 0);
     Ok(())
 }
+
+#[test]
+fn short_download_asks_about_no_address() -> Result<()> {
+    let (s, values) = (Scene::new()?, noise(16 * KIB));
+    let array = s.bytes.upload(&values)?;
+    s.fake.take_calls();
+    assert_eq!(array.to_vec()?, values);
+    assert_eq!((s.fake.count("cuPointerGetAttributes"), s.waits()), (0, 1));
+    Ok(())
+}
