@@ -2,8 +2,8 @@
 
 usage: frameworks.py [CASE...]
 
-Each side of a case is a process of its own, and has the GPU to itself. `load` needs InstantTensor,
-and benches/peers/weights.py on PYTHONPATH.
+Except in `cupy`, each side is a process of its own, and has the GPU to itself. `load` needs
+InstantTensor, and benches/peers/weights.py on PYTHONPATH.
 """
 
 import functools
@@ -133,25 +133,30 @@ def makes_room(theirs: Figures, ours: Figures) -> Claims:
 
 
 def cupy_pair(ours: bool) -> Figures:
+    """Both sides, in turn: they differ by less than a machine drifts between two processes."""
     import cupy
 
-    if ours:
-        streambox.cupy.install()
+    own = cupy.cuda.get_allocator()
+    streambox.cupy.install()
+    allocators = [own, cupy.cuda.get_allocator()]
 
-    def ns(stream: Any) -> float:
+    def ns(allocator: Any) -> float:
+        with cupy.cuda.using_allocator(allocator):
+            return timeit.timeit(lambda: cupy.empty(1024, "f4"), number=10_000) * 1e5
+
+    def medians(stream: Any) -> list[float]:
         with stream:
-            rounds = timeit.repeat(lambda: cupy.empty(1024, "f4"), number=20_000, repeat=21)
-        return statistics.median(rounds) / 20_000 * 1e9
+            rounds = [[ns(allocator) for allocator in allocators] for _ in range(31)]
+        return [statistics.median(side) for side in zip(*rounds, strict=True)]
 
-    return {"the default stream": ns(cupy.cuda.Stream.null), "another": ns(cupy.cuda.Stream())}
+    streams = {"the default stream": cupy.cuda.Stream.null, "another": cupy.cuda.Stream()}
+    return {name: medians(stream) for name, stream in streams.items()}
 
 
-def as_quick(theirs: Figures, ours: Figures) -> Claims:
+def as_quick(_: Figures, both: Figures) -> Claims:
     return {
-        f"on {stream}, cupy.empty and its free take {ns:.0f} ns against {theirs[stream]:.0f}": (
-            ns <= theirs[stream]
-        )
-        for stream, ns in ours.items()
+        f"on {name}, cupy.empty and its free take {ours:.0f} ns against {own:.0f}": ours <= own
+        for name, (own, ours) in both.items()
     }
 
 
@@ -212,7 +217,7 @@ def compare(case: str) -> bool:
         return json.loads(printed.splitlines()[-1])
 
     try:
-        claims = CASES[case][1](run("--theirs"), run("--ours"))
+        claims = CASES[case][1]({} if case == "cupy" else run("--theirs"), run("--ours"))
     except subprocess.CalledProcessError as error:
         claims = {f"{error.cmd[2]} ended with status {error.returncode}": False}
     for claim, holds in claims.items():
