@@ -20,12 +20,9 @@ use crate::{
     error::Result,
     transfer::{
         Direction,
-        file::{self, FileSource},
+        file::{self, FileSource, READ_AT_ONCE},
     },
 };
-
-/// How many bytes a thread reads before it converts them. They stay in its cache.
-const CONVERT_AT_ONCE: usize = 64 << 10;
 
 /// # Safety
 /// Staging has lent this thread `len` bytes at `buffer`, for as long as the result is used.
@@ -44,11 +41,12 @@ impl Span<'_> {
     /// Reads its bytes from `at` bytes into `source`.
     fn read_part(self, source: &FileSource<'_>, at: usize) -> Result<()> {
         let bytes = self.as_bytes();
+        let plan = source.adapt_bytes(bytes.plan(1), self.stream.timeline().driver());
         let fill = |range: Range<usize>, buffer| {
             // SAFETY: the buffer is the piece's.
-            source.read(at + range.start, unsafe { lent(buffer, range.len()) })
+            source.stage(at + range.start, unsafe { lent(buffer, range.len()) }, &plan)
         };
-        bytes.staging(source.adapt(bytes.plan(1)))?.upload(&fill, &|chunk| bytes.send(chunk))
+        bytes.staging(plan)?.upload(&fill, &|chunk| bytes.send(chunk))
     }
 
     /// As [`read_file`](Self::read_file), where the file has numbers of the type `from`.
@@ -69,7 +67,7 @@ impl Span<'_> {
             return self.convert_on_device(Direction::Up, from, to, read);
         }
         let fill = |range: Range<usize>, buffer: Addr| {
-            let step = if source.is_direct() { range.len() } else { CONVERT_AT_ONCE / from.size() };
+            let step = if source.is_direct() { range.len() } else { READ_AT_ONCE / from.size() };
             let mut numbers = Box::<[u8]>::new_uninit_slice(range.len().min(step) * from.size());
             range.clone().step_by(step).try_for_each(|start| {
                 let (len, dst) = (step.min(range.end - start), (start - range.start) * to.size());
@@ -160,11 +158,13 @@ impl AsyncAllocator<u8> {
         }));
         let threads = self.stream().device().transfers().threads();
         let source = FileSource::new(file, offset, end, threads);
-        let plan = source.adapt(crate::transfer::Plan::new(end, 1, 1, threads));
+        let plan = crate::transfer::Plan::new(end, 1, 1, threads);
+        let plan = source.adapt_bytes(plan, self.stream().timeline().driver());
         // SAFETY: the places are consecutive, and `fill` writes the whole of the buffer that it is lent.
         unsafe {
-            let fill =
-                |range: Range<usize>, buffer| source.read(range.start, lent(buffer, range.len()));
+            let fill = |range: Range<usize>, buffer| {
+                source.stage(range.start, lent(buffer, range.len()), &plan)
+            };
             self.scattered(places.iter().map(Range::len), &places, plan, &fill)
         }
     }

@@ -6,14 +6,17 @@ use std::{
     io::{self, ErrorKind, Read, Write},
 };
 
-use super::{Plan, direct::Direct};
+use super::{Plan, direct::Direct, uncached};
 use crate::{
-    backend::RawBytes,
+    backend::{Driver, RawBytes},
     error::{Error, Result},
 };
 
 /// What errors call a file, since an open one has no name.
 const FILE: &str = "the file";
+
+/// How many bytes a thread reads before it converts or copies them. They stay in its cache.
+pub(crate) const READ_AT_ONCE: usize = 64 << 10;
 
 #[derive(Clone, Copy)]
 enum Verb {
@@ -89,6 +92,25 @@ impl<'a> FileSource<'a> {
     /// `plan`, with pieces that suit it.
     pub(crate) fn adapt(&self, plan: Plan) -> Plan {
         if self.is_direct() { plan.for_a_disk() } else { plan }
+    }
+
+    /// `plan`, for chunks that [`stage`](Self::stage) fills and `driver` reads.
+    pub(crate) fn adapt_bytes(&self, plan: Plan, driver: &dyn Driver) -> Plan {
+        if self.is_direct() || driver.is_host() { self.adapt(plan) } else { plan.for_a_file() }
+    }
+
+    /// As [`read`](Self::read), into a piece of a chunk.
+    pub(crate) fn stage(&self, at: usize, dst: &mut RawBytes, plan: &Plan) -> Result<()> {
+        if !plan.is_uncached {
+            return self.read(at, dst);
+        }
+        let mut buffer = Box::<[u8]>::new_uninit_slice(READ_AT_ONCE);
+        (at..).step_by(READ_AT_ONCE).zip(dst.chunks_mut(READ_AT_ONCE)).try_for_each(|(at, part)| {
+            self.read(at, &mut buffer[..part.len()])?;
+            // SAFETY: both hold that many bytes, and one is borrowed exclusively.
+            unsafe { uncached::copy(buffer.as_ptr().cast(), part.as_mut_ptr().cast(), part.len()) };
+            Ok(())
+        })
     }
 
     /// Fills `dst` from `at` bytes into the range.
@@ -197,5 +219,31 @@ pub(crate) fn cleared(bytes: &mut RawBytes) -> &mut [u8] {
     unsafe {
         bytes.as_mut_ptr().write_bytes(0, bytes.len());
         std::slice::from_raw_parts_mut(bytes.as_mut_ptr().cast(), bytes.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::MaybeUninit;
+
+    use super::*;
+
+    #[test]
+    fn piece_that_is_copied_twice_has_its_bytes_or_says_where_the_file_ends() {
+        let bytes = Vec::from_iter((0..3 * READ_AT_ONCE).map(|_| fastrand::u8(..)));
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&bytes).unwrap();
+        let (source, plan) =
+            (FileSource::new(&file, 3, 0, 0), Plan::new(1 << 30, 1, 1, 4).for_a_file());
+        assert!(plan.is_uncached);
+
+        let mut piece = vec![MaybeUninit::new(0); bytes.len() - 10];
+        source.stage(7, &mut piece, &plan).unwrap();
+        // SAFETY: it began as zeros.
+        assert!(piece.iter().map(|it| unsafe { it.assume_init() }).eq(bytes[10..].iter().copied()));
+        let short = source.stage(8, &mut piece, &plan);
+        assert!(
+            matches!(short, Err(Error::Io { offset: Some(at), .. }) if at == bytes.len() as u64)
+        );
     }
 }

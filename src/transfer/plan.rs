@@ -35,6 +35,9 @@ const WORKING_SET: usize = 32 << 20;
 /// the one that they share, when it is read.
 const THREADS_TO_KEEP_AHEAD: usize = 12;
 
+/// So many threads read a file faster than the link reads their caches.
+const THREADS_TO_COPY_TWICE: usize = 3;
+
 /// From here on, a slice arrives sooner if it is written to memory than if the link reads a core's cache.
 const UNCACHED_FROM: usize = 64 << 10;
 
@@ -103,6 +106,12 @@ impl Plan {
     pub(super) fn for_a_download(self) -> Self {
         let pieces = (self.len / FEWEST_CHUNKS_DOWN / self.piece).max(1);
         Self { chunk: self.chunk.min(pieces * self.piece), ..self }
+    }
+
+    /// For a cached file. Only a second copy gets its bytes past the cache, so that takes more to pay.
+    pub(super) fn for_a_file(self) -> Self {
+        let is_worthwhile = (THREADS_TO_COPY_TWICE..THREADS_TO_KEEP_AHEAD).contains(&self.threads);
+        Self { is_uncached: self.len > QUOTA && is_worthwhile, ..self }
     }
 
     /// For a source whose every read waits for a disk.

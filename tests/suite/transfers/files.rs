@@ -6,9 +6,11 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
-use streambox::{Error, PinnedBox, bf16};
+use streambox::{Backend, Error, PinnedBox, bf16};
 
-use super::{STAGED, alone_and_with_threads, assert_nothing_staged, pinned_bytes_at_rest};
+use super::{
+    STAGED, alone_and_with_threads, assert_nothing_staged, pinned_bytes_at_rest, with_threads,
+};
 use crate::harness::{
     Case, Fixture, KIB, MIB, MOMENT, Outcome, assert_error, assert_same, case, noise, unwind,
 };
@@ -18,6 +20,7 @@ const LONG: usize = STAGED + MIB + 13;
 pub fn cases() -> Vec<Case> {
     vec![
         case(files_round_trip_at_any_offset).one_seed().exclusive(),
+        case(long_file_arrives_whole_from_few_threads_and_many).on(&[Backend::Cuda]).exclusive(),
         case(numbers_of_a_file_are_converted).one_seed().exclusive(),
         case(short_file_gives_its_end_before_anything_is_allocated).one_seed(),
         case(file_that_fails_gives_the_offset_and_leaks_nothing).one_seed().exclusive(),
@@ -60,6 +63,19 @@ fn files_round_trip_at_any_offset(fx: &Fixture) -> Outcome {
             );
         }
         Ok(())
+    })
+}
+
+/// Few write it past the cache, and many do not.
+fn long_file_arrives_whole_from_few_threads_and_many(fx: &Fixture) -> Outcome {
+    let bytes = noise::<u8>(65 * MIB + 13, fx.seed);
+    let file = file_of(&bytes)?;
+    [(4, 3), (14, 5)].into_iter().try_for_each(|(threads, offset)| {
+        with_threads(fx, threads, || {
+            let array = fx.alloc::<u8>().read_file(&file, offset as u64, bytes.len() - offset)?;
+            assert_same(&array.to_vec()?, &bytes[offset..], threads);
+            Ok(())
+        })
     })
 }
 
