@@ -163,11 +163,11 @@ impl Cache for Pool {
         self.collect(&self.idle, &self.idle)?;
         // A caller with nothing to give back leaves the lock to one that has.
         let over = over && (is_ours || self.idle.state.lock().lists.largest_free() > 0);
+        // Whoever holds the lock may be waiting for streams that this caller must not wait for. It is
+        // taken before other callers can see the idle memory, or one of them might get there first.
+        let releasing = over.then(|| self.releasing.try_lock()).flatten();
         drop(arenas);
-        // Whoever holds the lock may be waiting for streams that this caller must not wait for.
-        if let Some(keep) = keep.filter(|_| over)
-            && let Some(_releasing) = self.releasing.try_lock()
-        {
+        if let Some((keep, _releasing)) = keep.zip(releasing) {
             return self.release_idle_down_to(keep, true);
         }
         let most = keep.into_iter().chain(self.upstream.budget.limit()).min();

@@ -19,7 +19,8 @@ pub fn cases() -> Vec<Case> {
         case(reserved_bytes_are_constant_after_the_first_round).one_seed(),
         case(drivers_default_pool_is_left_alone).on(CUDA).under(&[Strategy::Cached]).child(),
         case(reserve_is_taken_up_front_and_serves_requests).under(CACHING),
-        case(idle_memory_is_given_back_down_to_keep_idle).under(CACHING),
+        // A wait for the whole device would share the work, and this one might return first.
+        case(idle_memory_is_given_back_down_to_keep_idle).under(CACHING).exclusive(),
         case(mapped_is_refused_without_paging).on(SIMULATED).under(&[Strategy::Mapped]),
         case(request_that_just_fits_the_limit_is_served),
         case(cached_blocks_and_queued_frees_make_room_under_the_limit),
