@@ -42,7 +42,10 @@ pub(crate) fn model_up_to(
     let mut model = loom::model::Builder::new();
     model.preemption_bound.get_or_insert(preemptions);
     model.max_branches = 10_000;
-    model.check(move || spawn(move || body(Arc::new(Mock::default()))).join().unwrap());
+    model.check(move || {
+        crate::sys::loom::begin_run();
+        spawn(move || body(Arc::new(Mock::default()))).join().unwrap();
+    });
 }
 
 /// Runs both at once, and gives their results.

@@ -102,6 +102,21 @@ fn allocator_keeps_the_default_pool_that_is_being_replaced() {
 }
 
 #[test]
+fn stream_gives_back_its_idle_memory_while_one_without_any_is_synchronized() {
+    model(AMPLE, |_, [a, b]| {
+        let pool = Pool::builder(a.device()).keep_idle(0).build().unwrap();
+        drop(written(&ArenaRef::new(&a, &pool), &a));
+        race(
+            move || b.synchronize().unwrap(),
+            || {
+                a.synchronize().unwrap();
+                assert_eq!(pool.stats().reserved_bytes, 0);
+            },
+        );
+    });
+}
+
+#[test]
 fn next_owner_follows_all_that_the_last_one_enqueued() {
     model(AMPLE, |pool, [a, b]| {
         let arena = ArenaRef::new(&a, &pool);

@@ -1,12 +1,26 @@
 //! Loom's mutex and condition variable, in the shape of `std`'s, which can be made in a `const`.
 
 use std::{
+    cell::RefCell,
     ops::{Deref, DerefMut},
     sync::{self as real, LazyLock, LockResult, TryLockError, TryLockResult},
     time::Duration,
 };
 
 pub(super) use loom::sync::atomic;
+
+thread_local! {
+    /// Loom blocks a thread that it paused at `try_lock` for as long as another has the lock, so that
+    /// the try succeeds. One that it pauses at this counter can find the lock taken.
+    ///
+    /// All of a model's threads are one real thread, and share it.
+    static TRIES: RefCell<atomic::AtomicUsize> = RefCell::default();
+}
+
+/// Each run of a model calls it before it spawns.
+pub(crate) fn begin_run() {
+    TRIES.set(atomic::AtomicUsize::new(0));
+}
 
 /// Loom's lock decides who goes first, so the real one is never contended.
 #[derive(Default)]
@@ -32,6 +46,7 @@ impl<T> Mutex<T> {
     }
 
     pub(super) fn try_lock(&self) -> TryLockResult<MutexGuard<'_, T>> {
+        TRIES.with_borrow(|tries| tries.fetch_add(1, atomic::Ordering::Relaxed));
         self.1.try_lock().map(|turn| self.enter(turn)).map_err(|_| TryLockError::WouldBlock)
     }
 

@@ -18,7 +18,7 @@ pub(crate) mod exit;
 pub(crate) mod fork;
 pub(crate) mod log;
 #[cfg(all(test, streambox_loom))]
-mod loom;
+pub(crate) mod loom;
 pub(crate) mod machine;
 pub(crate) mod quota;
 pub(crate) mod sync;
