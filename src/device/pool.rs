@@ -344,6 +344,8 @@ impl PoolBuilder {
 
     /// How much it keeps when idle: a `synchronize` gives back that stream's free memory while the
     /// pool holds more than this, and more than it [reserved](Self::reserve). By default it keeps all.
+    ///
+    /// If another thread is giving some back just then, the memory may stay until the next `synchronize`.
     #[doc(alias("cudaMemPoolAttrReleaseThreshold", "release_threshold"))]
     pub fn keep_idle(mut self, bytes: usize) -> Self {
         self.options.keep_idle = Some(bytes);

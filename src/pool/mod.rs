@@ -24,7 +24,7 @@
 //!
 //! Locks nest in one order: a pool's `releasing`, its `arenas`, its source's own, one arena's
 //! `pending`, one arena's `state`. No thread waits for the device under any but the first.
-//! A sub-pool's locks come before its parent's.
+//! A sub-pool's locks come before its parent's. Under `arenas`, `releasing` may only be tried.
 
 mod admission;
 mod allocate;

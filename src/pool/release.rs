@@ -161,7 +161,7 @@ impl Cache for Pool {
             }
         }
         self.collect(&self.idle, &self.idle)?;
-        // A caller with nothing to give back leaves the lock to one that has.
+        // A caller with no arena here and nothing idle to give back leaves the lock to others.
         let over = over && (is_ours || self.idle.state.lock().lists.largest_free() > 0);
         // Whoever holds the lock may be waiting for streams that this caller must not wait for. It is
         // taken before other callers can see the idle memory, or one of them might get there first.
