@@ -108,7 +108,13 @@ impl<'a> FileSource<'a> {
         (at..).step_by(READ_AT_ONCE).zip(dst.chunks_mut(READ_AT_ONCE)).try_for_each(|(at, part)| {
             self.read(at, &mut buffer[..part.len()])?;
             // SAFETY: both hold that many bytes, and one is borrowed exclusively.
-            unsafe { uncached::copy(buffer.as_ptr().cast(), part.as_mut_ptr().cast(), part.len()) };
+            unsafe {
+                uncached::copy(
+                    buffer.as_ptr().cast::<u8>(),
+                    part.as_mut_ptr().cast::<u8>(),
+                    part.len(),
+                )
+            };
             Ok(())
         })
     }
