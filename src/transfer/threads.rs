@@ -86,8 +86,7 @@ impl CopyThreads {
         }
         let Some(mut state) = self.state.try_lock() else { return };
         if state.sleeping > 0 {
-            (state.sleeping, state.waking) = (state.sleeping - 1, state.waking + 1);
-            self.looking.fetch_add(1, Relaxed);
+            self.count_as_waking(&mut state, 1);
             drop(state);
             self.wanted.notify_one();
         } else if state.threads < copy.seats() {
@@ -108,12 +107,17 @@ impl CopyThreads {
         let wanted = count.saturating_sub(self.looking.load(Relaxed));
         let Some(mut state) = (wanted > 0).then(|| self.state.try_lock()).flatten() else { return };
         let woken = wanted.min(state.sleeping);
-        (state.sleeping, state.waking) = (state.sleeping - woken, state.waking + woken);
-        self.looking.fetch_add(woken, Relaxed);
+        self.count_as_waking(&mut state, woken);
         drop(state);
         if woken > 0 {
             self.wanted.notify_all();
         }
+    }
+
+    /// For `count` of the sleepers, whom the caller notifies once it has let go of the lock.
+    fn count_as_waking(&self, state: &mut State, count: usize) {
+        (state.sleeping, state.waking) = (state.sleeping - count, state.waking + count);
+        self.looking.fetch_add(count, Relaxed);
     }
 
     /// Ends the threads, as a model must.
