@@ -6,7 +6,11 @@ use std::{
     mem::{ManuallyDrop, MaybeUninit},
 };
 
-use super::{AsyncAllocator, Holds, span::Span, storage::Storage};
+use super::{
+    AsyncAllocator, Holds,
+    span::Span,
+    storage::{Storage, is_tracing},
+};
 use crate::{
     device::{ArenaRef, Stream},
     element::Element,
@@ -59,8 +63,7 @@ impl<T> DeviceBox<T> {
     pub(crate) fn allocate(arena: &ArenaRef, len: usize) -> Result<Self> {
         // The two paths meet before the box is built, so that it can stay in registers until the
         // caller stores it. Copying a box that has just been written stalls the processor.
-        let warm = if is_tracing() { None } else { Storage::allocate_warm::<T>(arena, len) };
-        let storage = match warm {
+        let storage = match Storage::allocate_warm::<T>(arena, len) {
             Some(storage) => storage,
             None => Self::allocate_slowly(arena, len)?.into_storage(),
         };
@@ -70,8 +73,7 @@ impl<T> DeviceBox<T> {
     /// The same, if that takes nothing but a free block of the arena.
     #[inline]
     pub(crate) fn allocate_warm(arena: &ArenaRef, len: usize) -> Option<Self> {
-        let storage = if is_tracing() { None } else { Storage::allocate_warm::<T>(arena, len) };
-        Some(Self::from_storage(storage?, len))
+        Some(Self::from_storage(Storage::allocate_warm::<T>(arena, len)?, len))
     }
 
     #[cold]
@@ -150,11 +152,6 @@ impl<T> DeviceBox<T> {
             write(action, type_name::<T>(), self.as_span());
         }
     }
-}
-
-#[inline]
-pub(super) fn is_tracing() -> bool {
-    log::is_enabled(log::Level::Trace)
 }
 
 /// ### After a kernel has initialised it

@@ -6,7 +6,7 @@ use crate::{
     device::{AllocContext, ArenaRef, Block, GraphMemory, Stream, WeakPool},
     error::{Error, Result},
     order::{self, SyncPoint},
-    sys::{callback, fork},
+    sys::{callback, fork, log},
 };
 
 /// Runs as the storage drops, before its memory is freed.
@@ -30,19 +30,31 @@ struct Extra {
     owns_allocation: bool,
 }
 
+#[inline]
+pub(super) fn is_tracing() -> bool {
+    log::is_enabled(log::Level::Trace)
+}
+
+/// The size of an array that may take the warm path, which logs nothing and reports no error.
+#[inline(always)]
+fn warm_bytes<T>(len: usize) -> Option<usize> {
+    if is_tracing() { None } else { size_of_array::<T>(len).ok() }
+}
+
 impl Storage {
     /// As [`allocate`](Self::allocate), if that takes nothing but a free block of the arena.
     #[inline(always)]
     pub(crate) fn allocate_warm<T>(arena: &ArenaRef, len: usize) -> Option<Self> {
-        let bytes = size_of_array::<T>(len).ok()?;
-        Some(Self { block: arena.allocate_warm(bytes)?, extra: None })
+        Some(Self { block: arena.allocate_warm(warm_bytes::<T>(len)?)?, extra: None })
     }
 
     /// The same from the default pool.
     #[inline(always)]
     pub(crate) fn allocate_warm_on<T>(stream: &Stream, len: usize) -> Option<Self> {
-        let bytes = size_of_array::<T>(len).ok()?;
-        Some(Self { block: ArenaRef::allocate_warm_on(stream, bytes)?, extra: None })
+        Some(Self {
+            block: ArenaRef::allocate_warm_on(stream, warm_bytes::<T>(len)?)?,
+            extra: None,
+        })
     }
 
     #[track_caller]

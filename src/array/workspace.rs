@@ -2,7 +2,7 @@
 
 use std::{mem::MaybeUninit, ptr};
 
-use super::{AsyncAllocator, DeviceBox, boxed::is_tracing, storage::Storage};
+use super::{AsyncAllocator, DeviceBox, storage::Storage};
 use crate::{device::Stream, error::Result};
 
 /// ### On the current stream
@@ -33,8 +33,7 @@ pub fn workspace<T>(len: usize) -> Result<DeviceBox<MaybeUninit<T>>> {
     // Only an address comes out of the thread-local, so that the box can stay in registers.
     // SAFETY: the current stream changes only in `scope`, which the warm path does not call.
     let stream = unsafe { &*Stream::with_current(ptr::from_ref)? };
-    let warm = if is_tracing() { None } else { Storage::allocate_warm_on::<T>(stream, len) };
-    let storage = match warm {
+    let storage = match Storage::allocate_warm_on::<T>(stream, len) {
         Some(storage) => storage,
         None => workspace_slowly::<T>(len)?.into_storage(),
     };
