@@ -16,6 +16,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +133,7 @@ def makes_room(theirs: Figures, ours: Figures) -> Claims:
     }
 
 
-def cupy_pair(ours: bool) -> Figures:
+def cupy_pair() -> tuple[Figures, Figures]:
     """Both sides, in turn: they differ by less than a machine drifts between two processes."""
     import cupy
 
@@ -144,19 +145,21 @@ def cupy_pair(ours: bool) -> Figures:
         with cupy.cuda.using_allocator(allocator):
             return timeit.timeit(lambda: cupy.empty(1024, "f4"), number=10_000) * 1e5
 
-    def medians(stream: Any) -> list[float]:
+    theirs, ours = {}, {}
+    streams = {"the default stream": cupy.cuda.Stream.null, "another": cupy.cuda.Stream()}
+    for name, stream in streams.items():
         with stream:
             rounds = [[ns(allocator) for allocator in allocators] for _ in range(31)]
-        return [statistics.median(side) for side in zip(*rounds, strict=True)]
-
-    streams = {"the default stream": cupy.cuda.Stream.null, "another": cupy.cuda.Stream()}
-    return {name: medians(stream) for name, stream in streams.items()}
+        theirs[name], ours[name] = map(statistics.median, zip(*rounds, strict=True))
+    return theirs, ours
 
 
-def as_quick(_: Figures, both: Figures) -> Claims:
+def as_quick(theirs: Figures, ours: Figures) -> Claims:
     return {
-        f"on {name}, cupy.empty and its free take {ours:.0f} ns against {own:.0f}": ours <= own
-        for name, (own, ours) in both.items()
+        f"on {name}, cupy.empty and its free take {ns:.0f} ns against {theirs[name]:.0f}": (
+            ns <= theirs[name]
+        )
+        for name, ns in ours.items()
     }
 
 
@@ -188,47 +191,72 @@ def half_as_fast_again(theirs: Figures, ours: Figures) -> Claims:
     return {claim: ours["later"] >= 1.5 * theirs["later"]}
 
 
-CASES: dict[str, tuple[Callable[[bool], Figures], Callable[[Figures, Figures], Claims]]] = {
-    "gpt2": (gpt2, same_and_no_slower),
+@dataclass(frozen=True)
+class Apart:
+    """A case whose sides are a process each."""
+
+    work: Callable[[bool], Figures]
+    judge: Callable[[Figures, Figures], Claims]
+    their_env: dict[str, str] = field(default_factory=dict)
+    suspendable: bool = False
+
+    def figures(self, name: str) -> list[Figures]:
+        return [in_child(name, "--theirs", self.their_env), in_child(name, "--ours", {})]
+
+    def measure(self, side: str) -> Figures:
+        if ours := side == "--ours":
+            streambox.torch.install(suspendable=self.suspendable)
+            assert torch.cuda.get_allocator_backend() == "streambox"
+        torch.manual_seed(0)
+        return self.work(ours)
+
+
+@dataclass(frozen=True)
+class Together:
+    """A case whose sides take turns in one process."""
+
+    work: Callable[[], tuple[Figures, Figures]]
+    judge: Callable[[Figures, Figures], Claims]
+
+    def figures(self, name: str) -> list[Figures]:
+        return list(in_child(name, "--both", {}))
+
+    def measure(self, side: str) -> tuple[Figures, Figures]:
+        return self.work()
+
+
+CASES: dict[str, Apart | Together] = {
+    "gpt2": Apart(gpt2, same_and_no_slower),
     # cuDNN chooses by the clock, so two runs need not agree.
-    "resnet": (resnet, no_slower),
-    "resnet-deterministic": (functools.partial(resnet, benchmark=False), same_and_no_slower),
-    "streams": (streams, a_quarter),
-    "sleep": (sleep, makes_room),
-    "cupy": (cupy_pair, as_quick),
-    "load": (load, half_as_fast_again),
+    "resnet": Apart(resnet, no_slower),
+    "resnet-deterministic": Apart(functools.partial(resnet, benchmark=False), same_and_no_slower),
+    "streams": Apart(streams, a_quarter, {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}),
+    "sleep": Apart(sleep, makes_room, suspendable=True),
+    "cupy": Together(cupy_pair, as_quick),
+    "load": Apart(load, half_as_fast_again),
 }
 
 
-def measure(case: str, ours: bool) -> Figures:
-    if ours:
-        streambox.torch.install(suspendable=case == "sleep")
-        assert torch.cuda.get_allocator_backend() == "streambox"
-    torch.manual_seed(0)
-    return CASES[case][0](ours)
+def in_child(name: str, side: str, env: dict[str, str]) -> Any:
+    env = {**os.environ, "CUBLAS_WORKSPACE_CONFIG": ":4096:8", **env}
+    printed = subprocess.check_output([sys.executable, __file__, side, name], env=env)
+    return json.loads(printed.splitlines()[-1])
 
 
-def compare(case: str) -> bool:
-    def run(side: str) -> Any:
-        env = {**os.environ, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-        if (case, side) == ("streams", "--theirs"):
-            env["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-        printed = subprocess.check_output([sys.executable, __file__, side, case], env=env)
-        return json.loads(printed.splitlines()[-1])
-
+def compare(name: str) -> bool:
     try:
-        claims = CASES[case][1]({} if case == "cupy" else run("--theirs"), run("--ours"))
+        claims = CASES[name].judge(*CASES[name].figures(name))
     except subprocess.CalledProcessError as error:
         claims = {f"{error.cmd[2]} ended with status {error.returncode}": False}
     for claim, holds in claims.items():
-        print("ok  " if holds else "FAIL", f"{case}: {claim}", flush=True)
+        print("ok  " if holds else "FAIL", f"{name}: {claim}", flush=True)
     return all(claims.values())
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["--ours" | "--theirs" as side, name]:
-            print(json.dumps(measure(name, side == "--ours")))
+        case ["--ours" | "--theirs" | "--both" as side, name]:
+            print(json.dumps(CASES[name].measure(side)))
         case names if set(names) <= set(CASES):
             sys.exit([compare(name) for name in names or CASES].count(False))
         case _:
