@@ -17,6 +17,7 @@ use super::{
     pinning::KernelReach,
     queue::Stream,
     sys::Attribute,
+    wait_lock::WaitLocks,
 };
 use crate::{
     backend::{
@@ -43,6 +44,7 @@ pub(super) struct Shared {
     pub converters: Converters,
     pub batch_copier: BatchCopier,
     pub captures: Captures,
+    pub wait_locks: WaitLocks,
     pub reach: KernelReach,
     /// Whether the device uses the host's page tables, and so may read pageable memory when a stream
     /// gets to it.
@@ -57,6 +59,7 @@ impl Gpu {
             converters: Converters::default(),
             batch_copier: BatchCopier::of(&module)?,
             captures: Captures::default(),
+            wait_locks: WaitLocks::default(),
             reach: KernelReach::of(context),
             reads_in_place: context.supports(Attribute::PageableMemoryAccessUsesHostPageTables),
         };

@@ -37,6 +37,8 @@ impl ForeignStreams for Gpu {
         }
         let event = Event::new(context, false)?;
         let handle = Event::handle_of(&event)?;
+        let wait_lock = self.shared.wait_locks.of(later);
+        let _alone = wait_lock.lock();
         // SAFETY: the event is alive, and the caller vouches for the streams.
         context.enqueue(|api| unsafe {
             api.cuEventRecord(handle, earlier)?;

@@ -106,10 +106,11 @@ struct Graph {
 
 impl RawGraph for Graph {
     unsafe fn launch(&mut self, queue: &dyn Queue) -> Result<()> {
-        let stream = Stream::of(queue)?.handle;
+        let stream = Stream::of(queue)?;
+        let _alone = stream.wait_lock.lock();
         // SAFETY: both handles are alive, and `&mut self` keeps other threads from the graph, as
         // the driver asks. The caller vouches for the memory.
-        self.context.enqueue(|api| unsafe { api.cuGraphLaunch(self.handle, stream) })
+        self.context.enqueue(|api| unsafe { api.cuGraphLaunch(self.handle, stream.handle) })
     }
 
     unsafe fn update(&mut self, node: RawNode, command: &Command) -> Result<bool> {

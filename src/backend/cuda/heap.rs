@@ -125,6 +125,8 @@ impl Heap for Pool {
 
     fn allocate(&self, queue: &dyn Queue, bytes: usize) -> Result<Addr> {
         let stream = Stream::of(queue)?;
+        // The driver may make the stream wait for another's free.
+        let _alone = stream.wait_lock.lock();
         let address = stream.call(|api| {
             // SAFETY: the pool and the stream are alive, and the call only writes its output.
             output(|out| unsafe {

@@ -27,6 +27,7 @@ mod sharing;
 mod sys;
 #[cfg(test)]
 mod tests;
+mod wait_lock;
 
 use std::{
     collections::BTreeMap,

@@ -10,6 +10,7 @@ use super::{
     pinning::locate,
     raw,
     sys::{CUcontext, CUstream, STREAM_LEGACY, STREAM_PER_THREAD, code},
+    wait_lock::WaitLock,
 };
 use crate::{
     backend::{self, Addr, Driver, Priority, Queue, RawBytes, RawCopy, RawEvent, Rows},
@@ -26,6 +27,8 @@ pub(super) struct Stream {
     /// A stream of `context`, valid until this is dropped.
     pub handle: CUstream,
     pub shared: Arc<Shared>,
+    /// Held to launch a graph, and for any call that may make the stream wait for another.
+    pub wait_lock: WaitLock,
     /// Without one, the handle is ours to destroy.
     owner: Option<LeakInChild<Owner>>,
 }
@@ -47,7 +50,12 @@ impl Stream {
             };
             output(|handle| api.cuStreamCreateWithPriority(handle, NON_BLOCKING, priority))
         })?;
-        Ok(Self { context: gpu.context, handle, shared: gpu.shared.clone(), owner: None })
+        Ok(Self::from_parts(gpu, handle, None))
+    }
+
+    fn from_parts(gpu: &Gpu, handle: CUstream, owner: Option<LeakInChild<Owner>>) -> Self {
+        let wait_lock = gpu.shared.wait_locks.of(handle);
+        Self { context: gpu.context, handle, shared: gpu.shared.clone(), wait_lock, owner }
     }
 
     /// # Safety
@@ -75,8 +83,7 @@ impl Stream {
                 handle.0, context.id
             )));
         }
-        let owner = Some(LeakInChild::new(Owner(context, Some(owner))));
-        Ok(Self { context, handle, shared: gpu.shared.clone(), owner })
+        Ok(Self::from_parts(gpu, handle, Some(LeakInChild::new(Owner(context, Some(owner))))))
     }
 
     /// `queue` as a stream, if it is of this back end.
@@ -153,6 +160,7 @@ impl Queue for Stream {
     fn wait(&self, event: &dyn RawEvent) -> Result<()> {
         self.check_ready()?;
         let event = Event::handle_of(event)?;
+        let _alone = self.wait_lock.lock();
         // SAFETY: the stream and the event are alive.
         self.context.enqueue(|api| unsafe { api.cuStreamWaitEvent(self.handle, event, 0) })
     }

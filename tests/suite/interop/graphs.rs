@@ -6,6 +6,7 @@ use std::{
     ptr::null_mut,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
     thread,
+    time::{Duration, Instant},
 };
 
 use streambox::{
@@ -38,6 +39,7 @@ pub fn cases() -> Vec<Case> {
     let others = [
         case(another_librarys_capture_is_refused_and_ends_well).on(CUDA).exclusive(),
         case(drop_and_trim_spare_another_librarys_capture_and_leak_nothing).on(CUDA).exclusive(),
+        case(launch_on_another_thread_loses_no_wait_of_the_stream).on(CUDA).exclusive(),
         case(opencl_has_no_graphs).on(OPENCL).any_strategy(),
     ];
     capturing.map(|case| case.on(WITH_KERNELS).exclusive()).into_iter().chain(others).collect()
@@ -367,6 +369,31 @@ fn drop_and_trim_spare_another_librarys_capture_and_leak_nothing(fx: &Fixture) -
     assert_eq!((stats.live_bytes, stats.reserved_bytes), (0, 0));
     assert_eq!(stats.driver_reserved_bytes.unwrap_or(0), 0);
     Ok(())
+}
+
+/// Each read makes the stream wait for a late write, while the other thread is launching on it.
+fn launch_on_another_thread_loses_no_wait_of_the_stream(fx: &Fixture) -> Outcome {
+    let [writer] = fx.streams()?;
+    let (mut values, mut late) = (fx.alloc().zeroed(LEN)?, fx.alloc_on(&writer).zeroed(1)?);
+    let (graph, is_due) = (rotation(fx, &mut values)?, AtomicBool::new(false));
+    let mut read_late = |round: u32| -> Result<u32> {
+        fx.delay(&writer, Duration::from_micros(200))?;
+        late.fill(round)?;
+        is_due.store(true, SeqCst);
+        let start = Instant::now();
+        while start.elapsed() < Duration::from_micros((round % 16).into()) {}
+        fx.alloc().copy(&late)?.read(0)
+    };
+    thread::scope(|scope| {
+        let reader = scope.spawn(|| (1..=2000).map(&mut read_late).collect::<Result<Vec<_>>>());
+        while !reader.is_finished() {
+            if is_due.swap(false, SeqCst) {
+                (0..3).try_for_each(|_| graph.launch(&fx.stream, &mut values))?;
+            }
+        }
+        assert_same(&reader.join().unwrap()?, &Vec::from_iter(1..=2000), "the reads");
+        Ok(())
+    })
 }
 
 fn opencl_has_no_graphs(fx: &Fixture) -> Outcome {
