@@ -23,6 +23,10 @@ use crate::{
 
 const GRANULARITY_MINIMUM: i32 = 0;
 
+/// The driver takes addresses in multiples of this. It may put other memory in what a range leaves
+/// over, and then keeps the whole range after it is freed. So a long range leaves nothing over.
+const ADDRESS_UNIT: usize = 32 << 20;
+
 pub(super) struct Pages {
     pub context: Context,
     size: usize,
@@ -120,6 +124,8 @@ struct Access {
 
 impl Addresses {
     pub(super) fn reserve(context: Context, bytes: usize) -> Result<Self> {
+        let whole_units = bytes.checked_next_multiple_of(ADDRESS_UNIT);
+        let bytes = whole_units.filter(|_| bytes > ADDRESS_UNIT).unwrap_or(bytes);
         // SAFETY: the call only writes its output.
         let reserve =
             |api: &Api| output(|out| unsafe { api.cuMemAddressReserve(out, bytes, 0, 0, 0) });

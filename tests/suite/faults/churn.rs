@@ -87,7 +87,6 @@ fn threads_drop_pools_and_streams_with_work_in_flight(fx: &Fixture) -> Outcome {
         })
     };
     // The driver and `malloc` keep something for the most threads and streams that they have seen.
-    // CUDA may put that among a pool's addresses, and then keeps all of those when the pool is gone.
     for stream in &fx.streams::<256>()? {
         fx.delay(stream, Duration::from_micros(100))?;
         drop((fx.alloc_on(stream).filled(64, 1u32)?, stream.record()?));
