@@ -11,6 +11,11 @@ pub(crate) trait Paging: Send + Sync {
     fn page_size(&self) -> usize;
     fn create(&self, bytes: usize) -> Result<Box<dyn PhysicalPages>>;
     fn reserve(&self, bytes: usize) -> Result<Box<dyn AddressRange>>;
+
+    /// Pages that MPI and NCCL can export, or plain ones where there are none. Slower to make.
+    fn create_exportable(&self, bytes: usize) -> Result<Box<dyn PhysicalPages>> {
+        self.create(bytes)
+    }
 }
 
 /// Memory that has no address of its own. It is dropped only once it is mapped nowhere.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Arena, Cache, Loan, Options, PoolStats, Registry, Waiters,
+    Arena, Cache, Loan, Options, PoolStats, Registry, Strategy, Waiters,
     registry::{Caches, Hold},
     source::{self, Borrowed, Request, Source},
     spill::Spillables,
@@ -104,6 +104,9 @@ impl Arenas {
 
 impl Pool {
     pub(crate) fn new(registry: &Arc<Registry>, mut options: Options) -> Result<Arc<Self>> {
+        if options.suspendable {
+            options.strategy = Strategy::Mapped;
+        }
         let upstream = Upstream::new(registry.driver(), options);
         let source = registry.recovering(|| source::open(&upstream, &mut options))?;
         let pool = Self::from_parts(registry, options, upstream, source, None);

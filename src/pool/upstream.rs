@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::AtomicUsize};
 
-use super::{Options, budget::Budget, mappings::Mappings, peers::Peers};
+use super::{Options, Strategy, budget::Budget, mappings::Mappings, peers::Peers};
 use crate::{
     backend::{Addr, AddressRange, Driver, Heap, MemoryKind, Paging, PhysicalPages},
     error::{Error, Result},
@@ -22,6 +22,8 @@ pub(super) struct Upstream {
     /// For a pool that can be suspended.
     pub mappings: Option<Arc<Mappings>>,
     kind: MemoryKind,
+    /// Only `Mapped` promises pages that can be exported, so other pools' vectors do not pay for it.
+    exportable: bool,
     /// The part of the budget that is in pages.
     paged: Quota,
 }
@@ -35,6 +37,7 @@ impl Upstream {
             growing_ranges: AtomicUsize::new(0),
             mappings: options.suspendable.then(Arc::default),
             kind: options.kind,
+            exportable: options.strategy == Strategy::Mapped,
             paged: Quota::new(usize::MAX),
         })
     }
@@ -117,7 +120,10 @@ impl Upstream {
 
     fn create_memory(self: &Arc<Self>, bytes: usize) -> Result<Memory> {
         let paging = self.paging()?;
-        let raw = self.budget.charge(bytes, || paging.create(bytes));
+        let raw = self.budget.charge(bytes, || match self.exportable {
+            true => paging.create_exportable(bytes),
+            false => paging.create(bytes),
+        });
         let raw = raw.ok_or_else(|| self.exhausted(bytes))??;
         self.paged.add(bytes);
         Ok(Memory { raw, _charge: Charge { bytes, upstream: Arc::clone(self) } })

@@ -30,7 +30,7 @@ const ADDRESS_UNIT: usize = 32 << 20;
 pub(super) struct Pages {
     pub context: Context,
     size: usize,
-    /// Whether to ask for pages that can be exported, as MPI and NCCL need.
+    /// Whether the device makes pages that can be exported, as far as is known.
     exportable: AtomicBool,
 }
 
@@ -51,7 +51,7 @@ impl Pages {
         Some(Self { context, size: size.ok()?, exportable })
     }
 
-    pub(super) fn create_exportable(&self, bytes: usize) -> Result<Physical> {
+    pub(super) fn create_shared(&self, bytes: usize) -> Result<Physical> {
         let rdma = self.context.supports(Attribute::RdmaOnPagesSupported);
         self.create_with(&PageProperties::exportable(self.context.device, rdma), bytes)
     }
@@ -72,8 +72,12 @@ impl Paging for Pages {
     }
 
     fn create(&self, bytes: usize) -> Result<Box<dyn PhysicalPages>> {
+        Ok(Box::new(self.create_with(&PageProperties::on(self.context.device), bytes)?))
+    }
+
+    fn create_exportable(&self, bytes: usize) -> Result<Box<dyn PhysicalPages>> {
         if self.exportable.load(Relaxed) {
-            match self.create_exportable(bytes) {
+            match self.create_shared(bytes) {
                 // A pool can do without, whatever the device has said of itself.
                 Err(Error::Driver {
                     code: code::INVALID_VALUE | code::NOT_PERMITTED | code::NOT_SUPPORTED,
@@ -82,9 +86,7 @@ impl Paging for Pages {
                 pages => return Ok(Box::new(pages?)),
             }
         }
-        let pages = self.create_with(&PageProperties::on(self.context.device), bytes)?;
-        self.exportable.store(false, Relaxed);
-        Ok(Box::new(pages))
+        self.create(bytes).inspect(|_| self.exportable.store(false, Relaxed))
     }
 
     fn reserve(&self, bytes: usize) -> Result<Box<dyn AddressRange>> {

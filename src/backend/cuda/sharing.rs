@@ -30,7 +30,7 @@ impl Sharing for Pages {
     }
 
     fn create(&self, bytes: usize) -> Result<Box<dyn SharedMapping>> {
-        Mapping::of(self.create_exportable(bytes)?, AccessDesc::read_write)
+        Mapping::of(self.create_shared(bytes)?, AccessDesc::read_write)
     }
 
     fn import(&self, memory: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn SharedMapping>> {

@@ -83,9 +83,6 @@ pub(super) fn open(upstream: &Arc<Upstream>, options: &mut Options) -> Result<Ar
         let (reserve, limit) = (Bytes(options.reserve), Bytes(limit));
         return Err(Error::invalid(format!("cannot reserve {reserve} under a limit of {limit}")));
     }
-    if options.suspendable {
-        options.strategy = Strategy::Mapped;
-    }
     let upstream = Arc::clone(upstream);
     Ok(match options.strategy {
         Strategy::Cached => Arc::new(cached::Cached::new(upstream.new_heap()?, upstream)),

@@ -1,7 +1,7 @@
 //! Two GPUs: those of the fake driver, and one real GPU that is opened twice.
 
 use super::{
-    super::fake::{Fake, Kind},
+    super::fake::{Fake, Kind, Model},
     *,
 };
 use crate::{
@@ -85,7 +85,7 @@ fn host_arrays_take_ordinary_copies() -> Result<()> {
 #[test]
 fn pages_are_exportable_where_the_device_has_such() -> Result<()> {
     for (supported, refused) in [(true, false), (false, false), (true, true)] {
-        let mut model = super::super::fake::Model::default();
+        let mut model = Model::default();
         model.attributes.insert(Attribute::FileDescriptorsSupported as i32, supported.into());
         let fake = Fake::with(model);
         if refused {
@@ -96,6 +96,29 @@ fn pages_are_exportable_where_the_device_has_such() -> Result<()> {
         let model = fake.model();
         let expected = if supported && !refused { model.live(Kind::Pages) } else { 0 };
         assert!(model.live(Kind::Pages) > 0 && model.exportable.len() == expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn vectors_pages_are_exportable_only_in_a_pool_that_maps() -> Result<()> {
+    for (strategy, suspendable, exportable) in [
+        (Strategy::Cached, false, 0),
+        (Strategy::Direct, false, 0),
+        (Strategy::Mapped, false, 1),
+        (Strategy::Cached, true, 1),
+    ] {
+        let mut model = Model::default();
+        model.attributes.insert(Attribute::FileDescriptorsSupported as i32, 1);
+        let fake = Fake::with(model);
+        let device = Device::new(fake.gpu.clone())?;
+        let pool = Pool::builder(&device).strategy(strategy).suspendable(suspendable).build()?;
+        let bytes = AsyncAllocator::<u8>::with_pool(&device.new_stream()?, &pool)?;
+        let mut vector = DeviceVec::with_max_len(&bytes, LEN)?;
+        vector.reserve(1)?;
+        let model = fake.model();
+        let pages = (model.live(Kind::Pages), model.exportable.len());
+        assert_eq!(pages, (1, exportable), "{strategy:?}, suspendable: {suspendable}");
     }
     Ok(())
 }
@@ -132,7 +155,7 @@ fn grant_of_a_drivers_pool_is_made_once_and_ends_with_it() -> Result<()> {
 
 #[test]
 fn grant_without_the_drivers_pools_enables_the_peers_context() -> Result<()> {
-    let mut model = super::super::fake::Model::default();
+    let mut model = Model::default();
     model.attributes.insert(Attribute::MemoryPoolsSupported as i32, 0);
     let fake = Fake::with(model);
     let (first, second) = (Device::new(fake.gpu.clone())?, Device::new(fake.second_gpu())?);
