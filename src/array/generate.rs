@@ -9,7 +9,7 @@ use super::{AsyncAllocator, DeviceBox};
 use crate::{backend::Addr, element::Element, error::Result};
 
 /// The size of the first array for what an iterator gives beyond its hint. Each later one is an
-/// eighth of all before it, if that is more.
+/// eighth of all before it, if that is more, whatever the hint says: it may be wrong every time.
 const FIRST_SEGMENT: usize = 64 << 10;
 
 /// ### Arrays that the host computes
@@ -70,8 +70,8 @@ impl<T: Element> AsyncAllocator<T> {
                 break;
             }
             let (least, most) = values.size_hint();
-            let guess = (FIRST_SEGMENT / size_of::<T>().max(1)).max(len / 8);
-            room = guess.min(most.unwrap_or(guess)).max(least).max(1);
+            let first = (FIRST_SEGMENT / size_of::<T>().max(1)).min(most.unwrap_or(usize::MAX));
+            room = first.max(len / 8).max(least).max(1);
         }
         self.initialised(len, |mut rest| {
             segments.iter().try_for_each(|(segment, written)| {

@@ -160,7 +160,10 @@ impl<I: Iterator> Iterator for Hinted<I> {
 fn iterator_gives_all_its_items_whatever_its_hint(fx: &Fixture) -> Outcome {
     for len in [0, 1, 8 * KIB, 32 * KIB, 100_001] {
         for hint in [0, 1, len / 2, len, len + 1, 2 * len + 5] {
+            let before = fx.pool.stats().allocations;
             let array = fx.alloc().upload_iter(Hinted((0..len).map(value), hint))?;
+            let made = fx.pool.stats().allocations - before;
+            assert!(made < 128, "{made} arrays for {len} items with a hint of {hint}");
             assert_same(&array.to_vec()?, &values(len), (len, hint));
             assert_eq!(fx.pool.stats().live_arrays, usize::from(len > 0));
         }
