@@ -16,7 +16,8 @@ pub fn cases() -> Vec<Case> {
     vec![
         case(statistics_follow_the_arrays),
         case(trim_keeps_live_arrays_and_gives_back_the_rest),
-        case(reserved_bytes_are_constant_after_the_first_round).one_seed(),
+        // Without the driver's pools, another case's `Device::synchronize` could take over a release.
+        case(reserved_bytes_are_constant_after_the_first_round).one_seed().exclusive(),
         case(drivers_default_pool_is_left_alone).on(CUDA).under(&[Strategy::Cached]).child(),
         case(reserve_is_taken_up_front_and_serves_requests).under(CACHING),
         // A wait for the whole device would share the work, and this one might return first.

@@ -5,7 +5,7 @@ use std::thread;
 use streambox::{
     AsyncAllocator, Backend, Device, DeviceBox, DeviceSlice, DeviceSliceMut, Error, Graph, Grid,
     Kernel, MemoryKind, Module, PinnedBox, Pool, Rectangle, Registered, Result, SharedScratch,
-    Stream, embed_files,
+    Strategy, Stream, embed_files,
 };
 
 use super::graphs::assert_refused;
@@ -256,7 +256,9 @@ fn nodes_are_updated_for_device_memory_of_any_pool(fx: &Fixture) -> Outcome {
     let step = Step::new(fx)?;
     let graph = step.capture_and_free()?;
     logs::capture(log::LevelFilter::Debug);
-    for &strategy in STRATEGIES {
+    // The driver does not move a copy between its plain allocations and mapped pages.
+    let is_alike = |it: Strategy| (it == Strategy::Mapped) == (fx.strategy == Strategy::Mapped);
+    for &strategy in STRATEGIES.iter().filter(|&&it| fx.has_pools() || is_alike(it)) {
         let pool = fx.pool_builder().strategy(strategy).build()?;
         let words = AsyncAllocator::<u32>::with_pool(&fx.stream, &pool)?;
         graph.launch_with(

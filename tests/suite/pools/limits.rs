@@ -76,6 +76,9 @@ fn whole_chunks_of_many_close_sizes_serve_again(fx: &Fixture) -> Outcome {
 }
 
 fn the_drivers_count_comes_back_to_the_limit(fx: &Fixture) -> Outcome {
+    if !fx.has_pools() {
+        return skip("only the driver's pools have a count");
+    }
     let pool = fx.pool_builder().limit(512 * MIB).build()?;
     for mib in (20..=500).step_by(20) {
         drop(AsyncAllocator::<u8>::with_pool(&fx.stream, &pool)?.zeroed(mib * MIB)?);
