@@ -9,12 +9,16 @@ use fastrand::Rng;
 use streambox::{AsyncAllocator, Backend, DeviceVec, Pool, Strategy};
 
 use crate::harness::{
-    Case, Fixture, MIB, MOMENT, Outcome, STRATEGIES, WITH_KERNELS, case, catching, setting,
+    Case, Fixture, MIB, MOMENT, Outcome, SIMULATED, STRATEGIES, WITH_KERNELS, case, catching,
+    setting,
 };
 
 pub fn cases() -> Vec<Case> {
     vec![
         case(pools_dropped_behind_a_busy_stream_leave_the_driver_sound).on(WITH_KERNELS).child(),
+        case(dropped_pools_whose_frees_wait_go_in_a_shortage_or_a_synchronize)
+            .on(SIMULATED)
+            .under(&[Strategy::Direct, Strategy::Cached]),
         #[cfg(target_os = "linux")]
         case(threads_drop_pools_and_streams_with_work_in_flight)
             .on(WITH_KERNELS)
@@ -41,7 +45,23 @@ fn pools_dropped_behind_a_busy_stream_leave_the_driver_sound(fx: &Fixture) -> Ou
     Ok(())
 }
 
-/// Builds pools of every strategy, uses them and drops them, and never waits for their work.
+fn dropped_pools_whose_frees_wait_go_in_a_shortage_or_a_synchronize(fx: &Fixture) -> Outcome {
+    let simulator = fx.simulator();
+    simulator.set_pools(false);
+    simulator.set_capacity(8 * MIB);
+    for round in 0..20 {
+        let pool = fx.pool_builder().build()?;
+        let array = AsyncAllocator::<u8>::with_pool(&fx.stream, &pool)?.filled(MIB, round)?;
+        assert_eq!(array.read(0)?, round);
+        drop((array, pool));
+        assert!(simulator.counts().live_bytes >= MIB, "a drop made a free that waits");
+    }
+    fx.stream.synchronize()?;
+    assert_eq!(simulator.counts().live_bytes, 0);
+    Ok(())
+}
+
+/// Builds pools of every strategy, uses them and drops them without waiting for their work.
 fn churn(fx: &Fixture, mut rng: Rng, until: Instant) -> Outcome {
     let [lasting] = fx.streams()?;
     let mut witnesses = Vec::new();
@@ -59,6 +79,10 @@ fn churn(fx: &Fixture, mut rng: Rng, until: Instant) -> Outcome {
         if witnesses.len() == 16 {
             for (witness, value) in witnesses.drain(..) {
                 assert_eq!(witness.read(0)?, value);
+            }
+            // Otherwise the dropped pools would pile up for as long as this runs.
+            if !fx.has_pools() {
+                lasting.synchronize()?;
             }
         }
     }
