@@ -160,7 +160,8 @@ fn integer_to_odd(value: u64) -> f32 {
 /// How many numbers are converted between two prefetches.
 const STEP: usize = 128;
 
-/// Processors prefetch only to the end of a page. Asking for the next converts 70 % faster.
+/// Processors prefetch only to the end of a page. Asking for the source's next converts 70 % faster,
+/// and for the destination's a tenth faster again.
 const LOOK_AHEAD: usize = 4096;
 
 /// Converts `len` numbers in host memory.
@@ -175,6 +176,7 @@ pub(crate) unsafe fn convert(dst: *mut u8, to: Scalar, src: *const u8, from: Sca
         unsafe {
             let (dst, src) = (dst.add(start * to.size()), src.add(start * from.size()));
             prefetch(src.wrapping_add(LOOK_AHEAD), len * from.size());
+            prefetch(dst.wrapping_add(LOOK_AHEAD), len * to.size());
             convert_step(dst, to, src, from, len);
         }
     }
@@ -213,7 +215,7 @@ unsafe fn map<U, T>(dst: *mut u8, src: *const u8, len: usize, convert: impl Fn(U
     }
 }
 
-/// Hints that some bytes, which need not exist, are about to be read.
+/// Hints that some bytes, which need not exist, are about to be used.
 #[cfg(target_arch = "x86_64")]
 #[inline]
 fn prefetch(start: *const u8, bytes: usize) {
