@@ -103,9 +103,13 @@ impl Plan {
     }
 
     /// For a download to a slice, whose threads have nothing to do until its first chunk is there.
+    /// Shortened chunks have the smallest pieces, so that many threads still share each.
     pub(super) fn for_a_download(self) -> Self {
-        let pieces = (self.len / FEWEST_CHUNKS_DOWN / self.piece).max(1);
-        Self { chunk: self.chunk.min(pieces * self.piece), ..self }
+        let (longest, piece) = (self.len / FEWEST_CHUNKS_DOWN, (SMALLEST_PIECE / self.unit).max(1));
+        if self.chunk <= longest {
+            return self;
+        }
+        Self { chunk: (longest / piece).clamp(1, WINDOW / 2) * piece, piece, ..self }
     }
 
     /// For a cached file. Only a second copy gets its bytes past the cache, so that takes more to pay.
