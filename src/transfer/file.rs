@@ -101,7 +101,8 @@ impl<'a> FileSource<'a> {
 
     /// As [`read`](Self::read), into a piece of a chunk.
     pub(crate) fn stage(&self, at: usize, dst: &mut RawBytes, plan: &Plan) -> Result<()> {
-        if !plan.is_uncached {
+        // A file is written past the cache from its start, or not at all.
+        if !plan.is_uncached(0) {
             return self.read(at, dst);
         }
         let mut buffer = Box::<[u8]>::new_uninit_slice(READ_AT_ONCE);
@@ -241,7 +242,7 @@ mod tests {
         file.write_all(&bytes).unwrap();
         let (source, plan) =
             (FileSource::new(&file, 3, 0, 0), Plan::new(1 << 30, 1, 1, 4).for_a_file());
-        assert!(plan.is_uncached);
+        assert!(plan.is_uncached(0));
 
         let mut piece = vec![MaybeUninit::new(0); bytes.len() - 10];
         source.stage(7, &mut piece, &plan).unwrap();

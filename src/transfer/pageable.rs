@@ -146,7 +146,7 @@ impl HostSlice {
         // SAFETY: the caller's promise. Bytes are copied untyped, so they may be padding.
         unsafe {
             match (self.format, self.direction) {
-                (Format::Bytes, Direction::Up) if plan.is_uncached => {
+                (Format::Bytes, Direction::Up) if plan.is_uncached(range.start) => {
                     uncached::copy(user, buffer, len)
                 }
                 (Format::Bytes, Direction::Up) => ptr::copy_nonoverlapping(user, buffer, len),

@@ -38,6 +38,9 @@ const THREADS_TO_KEEP_AHEAD: usize = 12;
 /// So many threads read a file faster than the link reads their caches.
 const THREADS_TO_COPY_TWICE: usize = 3;
 
+/// The link reads about this much of a long upload after the threads have gone to sleep.
+const UNCACHED_TAIL: usize = 16 << 20;
+
 /// From here on, a slice arrives sooner if it is written to memory than if the link reads a core's cache.
 const UNCACHED_FROM: usize = 64 << 10;
 
@@ -56,9 +59,9 @@ pub(crate) struct Plan {
     pub(super) threads: usize,
     /// The most bytes that it and the stream's earlier uploads hold together.
     pub(super) limit: usize,
-    /// Whether its chunks are written past the cache.
-    pub(super) is_uncached: bool,
     pub(super) is_from_a_disk: bool,
+    /// How much of its end is written past the cache.
+    uncached: usize,
     /// At most half a [`WINDOW`] of pieces.
     chunk: usize,
     piece: usize,
@@ -81,25 +84,19 @@ impl Plan {
         let piece = (piece / unit).max(1);
         let chunk = (chunk / unit / piece).clamp(1, WINDOW / 2) * piece;
         let limit = if bytes <= QUOTA { QUOTA } else { WORKING_SET };
-        let (is_uncached, is_from_a_disk, skew) = (false, false, 0);
-        Self {
-            len,
-            unit,
-            host_bytes,
-            threads,
-            limit,
-            is_uncached,
-            is_from_a_disk,
-            chunk,
-            piece,
-            skew,
-        }
+        let (is_from_a_disk, uncached, skew) = (false, 0, 0);
+        Self { len, unit, host_bytes, threads, limit, is_from_a_disk, uncached, chunk, piece, skew }
     }
 
     /// For the upload of a slice's bytes.
     pub(super) fn for_a_slice(self) -> Self {
         let keeps_ahead = self.len > QUOTA && self.threads >= THREADS_TO_KEEP_AHEAD;
-        Self { is_uncached: self.len >= UNCACHED_FROM && !keeps_ahead, ..self }
+        let uncached = match self.len {
+            ..UNCACHED_FROM => 0,
+            _ if keeps_ahead => UNCACHED_TAIL,
+            all => all,
+        };
+        Self { uncached, ..self }
     }
 
     /// For a download to a slice, whose threads have nothing to do until its first chunk is there.
@@ -115,7 +112,7 @@ impl Plan {
     /// For a cached file. Only a second copy gets its bytes past the cache, so that takes more to pay.
     pub(super) fn for_a_file(self) -> Self {
         let is_worthwhile = (THREADS_TO_COPY_TWICE..THREADS_TO_KEEP_AHEAD).contains(&self.threads);
-        Self { is_uncached: self.len > QUOTA && is_worthwhile, ..self }
+        Self { uncached: if self.len > QUOTA && is_worthwhile { usize::MAX } else { 0 }, ..self }
     }
 
     /// For a source whose every read waits for a disk.
@@ -148,6 +145,11 @@ impl Plan {
     ) -> impl Iterator<Item = (Range<usize>, Addr)> {
         let place = move |start: usize| buffer.add((start - chunk.start) * self.unit);
         self.cut(chunk.clone(), self.piece).map(move |piece| (piece.clone(), place(piece.start)))
+    }
+
+    /// Whether the piece that begins at `start` is written past the cache.
+    pub(super) fn is_uncached(self, start: usize) -> bool {
+        start >= self.len.saturating_sub(self.uncached)
     }
 
     /// Whether the threads would soon run out of work, with so many pieces pending.
@@ -196,5 +198,17 @@ mod tests {
             }
             assert_eq!(next, len);
         }
+    }
+
+    #[test]
+    fn slice_is_uncached_unless_it_is_short_or_many_threads_are_far_from_its_end() {
+        let first_and_last = |len, threads| {
+            let plan = Plan::new(len, 1, 1, threads).for_a_slice();
+            [plan.is_uncached(0), plan.is_uncached(len - 1)]
+        };
+        assert_eq!(first_and_last(UNCACHED_FROM - 1, 14), [false, false]);
+        assert_eq!(first_and_last(QUOTA, 14), [true, true]);
+        assert_eq!(first_and_last(1 << 30, 2), [true, true]);
+        assert_eq!(first_and_last(1 << 30, 14), [false, true]);
     }
 }
