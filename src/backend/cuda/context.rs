@@ -59,6 +59,12 @@ impl Context {
         relaxed(self.api, &call).or_else(|failure| self.call_again(failure, &call))
     }
 
+    /// As [`call_on_stream`](Self::call_on_stream), for a call that cannot ruin a capture.
+    #[inline]
+    pub(super) fn ask_stream<T>(&self, call: impl Fn(&Api) -> Status<T>) -> Result<T> {
+        call(self.api).or_else(|failure| self.call_again(failure, &call))
+    }
+
     #[cold]
     fn call_again<T>(&self, failure: Failure, call: &dyn Fn(&Api) -> Status<T>) -> Result<T> {
         match failure.code {

@@ -9,7 +9,7 @@ use super::{
     event::Event,
     pinning::locate,
     raw,
-    sys::{CUcontext, CUstream, STREAM_LEGACY, STREAM_PER_THREAD, code},
+    sys::{CUcontext, CUstream, STREAM_PER_THREAD, code},
     wait_lock::WaitLock,
 };
 use crate::{
@@ -95,8 +95,7 @@ impl Stream {
     /// As [`Context::call`], for one call that names this stream and can be made again.
     #[inline]
     pub(super) fn call<T>(&self, call: impl Fn(&Api) -> Status<T>) -> Result<T> {
-        // A default stream's handle means nothing without a current context.
-        if self.handle.0 <= STREAM_LEGACY.0 {
+        if is_default(self.handle) {
             self.context.call(call)
         } else {
             self.context.call_on_stream(call)
@@ -129,13 +128,18 @@ impl Stream {
 
 /// As [`Stream::is_capturing`], for any live stream of the context.
 pub(super) fn is_capturing(context: &Context, handle: CUstream) -> Result<bool> {
-    context.enqueue(|api| {
-        // SAFETY: the stream is alive, and the call only writes its output.
-        match output(|status| unsafe { api.cuStreamIsCapturing(handle, status) }) {
-            Err(Failure { code: code::STREAM_CAPTURE_IMPLICIT, .. }) => Ok(true),
-            status => Ok(status? != 0),
-        }
-    })
+    // SAFETY: the stream is alive, and the call only writes its output.
+    let ask = |api: &Api| match output(|out| unsafe { api.cuStreamIsCapturing(handle, out) }) {
+        Err(Failure { code: code::STREAM_CAPTURE_IMPLICIT, .. }) => Ok(true),
+        status => Ok(status? != 0),
+    };
+    if is_default(handle) { context.enqueue(ask) } else { context.ask_stream(ask) }
+}
+
+/// Whether it is a default stream's handle, which means nothing without a current context.
+#[inline]
+fn is_default(handle: CUstream) -> bool {
+    handle.0 <= STREAM_PER_THREAD.0
 }
 
 impl Queue for Stream {

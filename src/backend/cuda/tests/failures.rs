@@ -83,11 +83,14 @@ fn call_that_is_refused_without_a_context_is_made_again_in_one() {
         for _ in 0..2 {
             let needs_context = move || (current() == context.handle).then_some(()).ok_or(refusal);
             fake.on("cuStreamSynchronize", needs_context);
+            fake.on("cuStreamIsCapturing", needs_context);
         }
         queue.synchronize().unwrap();
+        queue.check_host_copy().unwrap();
         assert_eq!(current(), CUcontext(0));
     }
     assert_eq!(fake.count("cuStreamSynchronize"), 8);
+    assert_eq!(fake.count("cuStreamIsCapturing"), 8);
 }
 
 #[test]
