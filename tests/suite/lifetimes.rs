@@ -34,7 +34,8 @@ pub fn cases() -> Vec<Case> {
         case(unwinding_after_a_fault_does_not_panic_again).on(CUDA).child().provokes().leaks(),
         case(failure_in_drop_comes_back_from_synchronize).on(SIMULATED).any_strategy(),
         case(per_thread_default_stream_is_refused).on(CUDA).any_strategy(),
-        case(wrapped_stream_keeps_its_owner_until_its_arrays_are_gone).on(CUDA),
+        // Another case that waits for the whole device holds each of its streams meanwhile.
+        case(wrapped_stream_keeps_its_owner_until_its_arrays_are_gone).on(CUDA).exclusive(),
         case(without_a_driver_cuda_is_an_error_and_best_is_not).on(HOST).any_strategy().child(),
         case(without_a_visible_gpu_cuda_is_an_error_and_best_is_not)
             .on(HOST)

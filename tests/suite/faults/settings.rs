@@ -17,7 +17,7 @@ pub fn cases() -> Vec<Case> {
         on_host(case(flags_are_switched_off_by_word)).env("STREAMBOX_NO_POOLS", "false"),
         on_host(case(a_flag_that_is_neither_is_an_error)).child(),
         #[cfg(target_os = "linux")]
-        case(cuda_opens_with_few_addresses).on(CUDA).any_strategy(),
+        case(cuda_opens_with_few_addresses).on(CUDA).any_strategy().exclusive(),
     ]
 }
 

@@ -86,6 +86,12 @@ impl Test {
         format!("{}::{strategy}::{}", self.backend, self.case.name)
     }
 
+    /// Processes take turns on a GPU. One that opens it beside busy cases can take half a minute, and
+    /// then be told that there is no memory.
+    fn is_exclusive(&self) -> bool {
+        self.case.exclusive || self.case.child && self.backend == Backend::Cuda
+    }
+
     fn run_here(&self) -> Outcome {
         let seeded = self.backend == Backend::Simulated;
         let first = setting("SEED").unwrap_or(0);
@@ -115,7 +121,7 @@ impl Test {
             // A case may run another's clean-up, or trim its pool. Only a GPU's time is too dear
             // to rule that out.
             Backend::Host | Backend::OpenCl if setting("SHARE") != Some(1) => true,
-            _ => self.case.exclusive,
+            _ => self.is_exclusive(),
         };
         let _alone = alone.then(|| device.write().unwrap_or_else(PoisonError::into_inner));
         let _shared = (!alone).then(|| device.read().unwrap_or_else(PoisonError::into_inner));
@@ -189,7 +195,7 @@ pub fn run(cases: impl Iterator<Item = Case>) -> ExitCode {
         return status;
     }
     // Last, so that they do not keep draining the other threads.
-    tests.sort_by_key(|test| (test.case.exclusive, test.case.huge));
+    tests.sort_by_key(|test| (test.is_exclusive(), test.case.huge));
 
     let arguments = Arguments::from_args();
     let mut trials = Vec::from_iter(tests.into_iter().map(|t| (t.backend, t.into_trial())));
