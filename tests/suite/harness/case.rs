@@ -131,6 +131,7 @@ impl Case {
     }
 
     /// Runs on the main thread of a new process, which must exit with status 0 and an empty stderr.
+    /// On CUDA that makes it [`exclusive`](Self::exclusive).
     pub fn child(self) -> Self {
         Self { child: true, seeds: 1, ..self }
     }
